@@ -1,0 +1,89 @@
+// Shapes and strides, and their folded form that kernels walk.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "core/portable.h"
+#include "logitkit/tensor.h"
+
+namespace logitkit {
+
+LK_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Nothing if a size is negative or the product of the non-zero sizes overflows.
+std::optional<int64_t> checked_element_count(const Dims& shape);
+
+// For a shape that has been checked.
+int64_t element_count(const Dims& shape);
+
+Dims without_axis(const Dims& dims, int axis);
+
+bool is_contiguous(const ConstView& view);
+
+// The strides that read `view` as if it had `shape`, or nothing if it does not broadcast to it.
+std::optional<Dims> broadcast_strides(const ConstView& view, const Dims& shape);
+
+// Where one element lies in each of N tensors.
+template <int N>
+struct Offsets {
+  int64_t of[N];
+
+  LK_HOST_DEVICE int64_t operator[](int operand) const { return of[operand]; }
+};
+
+// N tensors of one shape, walked together in row-major order. It has at least one axis.
+template <int N>
+struct Layout {
+  int rank;
+  int64_t count;
+  int64_t shape[kMaxRank];
+  int64_t strides[kMaxRank][N];
+
+  LK_HOST_DEVICE int64_t inner_size() const { return shape[rank - 1]; }
+  LK_HOST_DEVICE int64_t inner_stride(int operand) const { return strides[rank - 1][operand]; }
+
+  LK_HOST_DEVICE Offsets<N> offsets(int64_t index) const {
+    Offsets<N> offsets{};
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      const int64_t outer = axis == 0 ? 0 : index / shape[axis];
+      const int64_t within = index - outer * shape[axis];
+      for (int i = 0; i < N; ++i) offsets.of[i] += within * strides[axis][i];
+      index = outer;
+    }
+    return offsets;
+  }
+
+  // Calls `visit(index, length, offsets)` for each piece of [begin, end) along the last axis.
+  template <class Visitor>
+  void for_each_run(int64_t begin, int64_t end, Visitor&& visit) const {
+    while (begin < end) {
+      const int64_t left = inner_size() - (rank == 1 ? begin : begin % inner_size());
+      const int64_t length = left < end - begin ? left : end - begin;
+      visit(begin, length, offsets(begin));
+      begin += length;
+    }
+  }
+};
+
+// Drops axes of size 1 and joins neighbours that are one run in every tensor. Empty strides stand
+// for a tensor that is absent.
+template <int N>
+Layout<N> fold_layout(const Dims& shape, const std::array<Dims, N>& strides) {
+  Layout<N> layout{};
+  layout.count = element_count(shape);
+  for (int axis = 0; axis < shape.size() && layout.count > 0; ++axis) {
+    if (shape[axis] == 1) continue;
+    const auto stride = [&](int i) { return strides[i].empty() ? 0 : strides[i][axis]; };
+    bool joins = layout.rank > 0;
+    for (int i = 0; i < N && joins; ++i) joins = layout.inner_stride(i) == stride(i) * shape[axis];
+    if (!joins) layout.shape[layout.rank++] = 1;
+    layout.shape[layout.rank - 1] *= shape[axis];
+    for (int i = 0; i < N; ++i) layout.strides[layout.rank - 1][i] = stride(i);
+  }
+  if (layout.rank == 0) layout.shape[layout.rank++] = layout.count;
+  return layout;
+}
+
+}  // namespace logitkit
