@@ -1,0 +1,178 @@
+// Moves runs of elements between tensors of any float dtype and stride, and dense buffers of float
+// or double. Kernels work on the buffers, so they are compiled once, not once for each dtype.
+#if defined(LOGITKIT_CPU_BLOCKS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_BLOCKS_INL_H_
+#undef LOGITKIT_CPU_BLOCKS_INL_H_
+#else
+#define LOGITKIT_CPU_BLOCKS_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/dtype.h"
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+
+// Elements of one tensor, a stride apart.
+template <class Void>
+struct Strip {
+  Void* data;
+  DType dtype;
+  int64_t offset;
+  int64_t stride;
+
+  template <class T>
+  auto* as() const {
+    return static_cast<std::conditional_t<std::is_const_v<Void>, const T, T>*>(data) + offset;
+  }
+  Strip from(int64_t index) const { return {data, dtype, offset + index * stride, stride}; }
+};
+
+using InStrip = Strip<const void>;
+using OutStrip = Strip<void>;
+
+// Asks for memory that a later loop will read, at an even pace, so that the wait overlaps
+// arithmetic. Without it a core idles while it loads and leaves memory idle while it computes.
+struct Prefetcher {
+  const void* base = nullptr;
+  int64_t offset = 0;
+  // The pace, in halves: 2 asks for as many bytes as the loop consumes.
+  int64_t pace = 0;
+
+  template <int64_t kBytes>
+  HWY_INLINE void advance() {
+    for (int64_t line = 0; line < kBytes; line += kCacheLine)
+      prefetch(base, offset + line * pace / 2);
+    offset += kBytes * pace / 2;
+  }
+};
+
+// Far enough ahead to cover memory's latency and one block, near enough to stay in the L1 cache.
+inline constexpr int64_t kPrefetchBytes = 4096;
+
+HWY_INLINE Prefetcher prefetch_along(const void* data) { return {data, kPrefetchBytes, 2}; }
+
+// Writing past the cache saves reading the lines first, but only pays for long runs of an output
+// that the cache could not have kept for its reader.
+inline constexpr int64_t kShortestStreamedBytes = 512;
+inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
+
+// out[i] = map(in[i]) for the first vector, or less if `count` is.
+template <class In, class Out, class Map>
+HWY_NOINLINE void map_few(const In* in, Out* out, int64_t count, Map map) {
+  constexpr int64_t kN = kLanes<RealOf<In>>;
+  In padded_in[kN] = {};
+  Out padded_out[kN];
+  const auto used = static_cast<size_t>(std::min(count, kN));
+  std::memcpy(padded_in, in, used * sizeof(In));
+  store(map(load(padded_in)), padded_out);
+  std::memcpy(out, padded_out, used * sizeof(Out));
+}
+
+// Maps whole cache lines of output, and returns how many elements that was.
+template <bool kStream, class In, class Out, class Map>
+HWY_INLINE int64_t map_lines(const In* in, Out* out, int64_t count, Prefetcher& ahead,
+                             const Map& map) {
+  constexpr int64_t kPair = 2 * kLanes<RealOf<In>>;
+  constexpr int64_t kStep = std::max<int64_t>(kPair, kCacheLine / sizeof(Out));
+  Prefetcher local = ahead;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep) {
+    local.advance<kStep * sizeof(In)>();
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kStep; j += kPair) {
+      if constexpr (std::is_same_v<In, Out>) {
+        const auto x = load_shuffled(in + i + j);
+        store_shuffled<kStream>({map(x.first), map(x.second)}, out + i + j);
+      } else {
+        const auto x = load_pair(in + i + j);
+        store_pair<kStream>({map(x.first), map(x.second)}, out + i + j);
+      }
+    }
+  }
+  ahead = local;
+  return i;
+}
+
+template <class In, class Out, class Map>
+HWY_INLINE void map_cached(const In* in, Out* out, int64_t count, Prefetcher& ahead,
+                           const Map& map) {
+  constexpr int64_t kN = kLanes<RealOf<In>>;
+  if (count < kN) {
+    if (count > 0) map_few(in, out, count, map);
+    return;
+  }
+  // The last vector overlaps the one before, so it is read before `out`, which may be `in`,
+  // changes.
+  const auto last = load(in + count - kN);
+  int64_t i = map_lines<false>(in, out, count, ahead, map);
+  for (; i + kN <= count; i += kN) store(map(load(in + i)), out + i);
+  if (i < count) store(map(last), out + count - kN);
+}
+
+// out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.
+template <class In, class Out, class Map>
+HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Prefetcher& ahead,
+                             const Map& map) {
+  if (stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes) {
+    const auto head =
+        static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(Out));
+    constexpr int64_t kN = kLanes<RealOf<In>>;
+    for (int64_t i = 0; i < head; i += kN) map_few(in + i, out + i, head - i, map);
+    const int64_t done = head + map_lines<true>(in + head, out + head, count - head, ahead, map);
+    in += done;
+    out += done;
+    count -= done;
+  }
+  map_cached(in, out, count, ahead, map);
+}
+
+struct Unchanged {
+  template <class V>
+  HWY_INLINE V operator()(V v) const {
+    return v;
+  }
+};
+
+template <class In, class Out>
+HWY_NOINLINE void convert(const In* in, int64_t in_stride, Out* out, int64_t out_stride,
+                          int64_t count, bool stream) {
+  if constexpr (std::is_same_v<RealOf<In>, RealOf<Out>>) {
+    if (in_stride == 1 && out_stride == 1) {
+      Prefetcher idle{in};
+      map_elements(in, out, count, stream, idle, Unchanged());
+      return;
+    }
+  }
+  for (int64_t i = 0; i < count; ++i) out[i * out_stride] = narrow<Out>(widen(in[i * in_stride]));
+}
+
+template <class Real>
+void copy_to_buffer(const InStrip& from, int64_t count, Real* buffer) {
+  visit_float(from.dtype, [&](auto type) HWY_ATTR {
+    convert(from.as<decltype(type)>(), from.stride, buffer, 1, count, false);
+  });
+}
+
+// The elements as a dense array: where they lie if they already are one, otherwise in `buffer`.
+template <class Real>
+const Real* load_block(const InStrip& from, int64_t count, Real* buffer) {
+  if (from.dtype == dtype_of<Real>() && from.stride == 1) return from.as<Real>();
+  copy_to_buffer(from, count, buffer);
+  return buffer;
+}
+
+template <class Real>
+void store_block(const Real* buffer, int64_t count, const OutStrip& to, bool stream = false) {
+  visit_float(to.dtype, [&](auto type) HWY_ATTR {
+    convert(buffer, 1, to.as<decltype(type)>(), to.stride, count, stream);
+  });
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,322 @@
+// Cross-entropy's work for each position, done a tile of positions at a time so that it vectorises:
+// reading targets before the rows are scanned, and turning row statistics into results afterwards.
+#if defined(LOGITKIT_CPU_CROSS_ENTROPY_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_CROSS_ENTROPY_TILE_INL_H_
+#undef LOGITKIT_CPU_CROSS_ENTROPY_TILE_INL_H_
+#else
+#define LOGITKIT_CPU_CROSS_ENTROPY_TILE_INL_H_
+#endif
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/row_stats-inl.h"
+#include "math/cross_entropy.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+
+using Problem = CrossEntropyProblem;
+
+// What every tile of one call shares.
+template <class Real>
+struct Job {
+  Problem problem;
+  CrossEntropyRules<Real> rules;
+  const Real* weights;  // Dense, or null for all ones.
+  double gradient_scale;
+  bool stream;
+  int64_t tile_size;
+};
+
+// Positions of a tile that lie one stride apart in every tensor.
+struct Run {
+  int64_t at;
+  int64_t length;
+  Offsets<Problem::kOperands> offsets;
+};
+
+// In place of a class in Tile::ids.
+inline constexpr int64_t kIgnored = -1;
+inline constexpr int64_t kBad = -2;
+inline constexpr int64_t kSoft = -3;
+
+template <class Real>
+struct Tile {
+  PanelStats<Real> stats;
+  // 1 if the position counts, 0 if it is ignored and NaN if its id is bad.
+  Real counts[kPanelPositions];
+  Real target_weight[kPanelPositions];
+  Real target_key[kPanelPositions];
+  Real cap_derivative[kPanelPositions];
+  Real log_sum[kPanelPositions];
+  Real loss[kPanelPositions];
+  Real upstream[kPanelPositions];
+  Real exp_factor[kPanelPositions];
+  Real at_target[kPanelPositions];
+  int64_t ids[kPanelPositions];
+  Run run_list[kPanelPositions];
+  int64_t num_runs;
+  int64_t first;
+  int64_t size;
+
+  std::span<const Run> runs() const { return {run_list, static_cast<size_t>(num_runs)}; }
+
+  HWY_INLINE PositionFacts<Real> facts(int64_t p) const {
+    return {stats.at(p), log_sum[p], target_key[p], target_weight[p]};
+  }
+};
+
+// The positions of a run, at class 0.
+template <class Void>
+Strip<Void> along_run(const Problem& problem, const ClassTensor<Void>& tensor, int operand,
+                      const Run& run) {
+  return {tensor.data, tensor.dtype, run.offsets[operand], problem.positions.inner_stride(operand)};
+}
+
+template <class Real>
+double sum_in_double(const Real* values, int64_t count) {
+  constexpr int64_t kChains = 16;  // Independent, so that they fill vectors and hide latency.
+  std::array<double, kChains> sums{};
+  int64_t i = 0;
+  for (; i + kChains <= count; i += kChains) {
+    for (int64_t j = 0; j < kChains; ++j) sums[j] += values[i + j];
+  }
+  double total = 0;
+  for (; i < count; ++i) total += values[i];
+  for (int64_t j = 0; j < kChains / 2 && count >= kChains; ++j) {
+    total += sums[j] + sums[j + kChains / 2];
+  }
+  return total;
+}
+
+// Returns how many are bad.
+template <class Id>
+int64_t read_ids(const Id* HWY_RESTRICT from, int64_t stride, int64_t count, IdRule rule,
+                 int64_t* HWY_RESTRICT ids) {
+  int64_t bad = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto id = static_cast<int64_t>(from[i * stride]);
+    const int64_t unless_ignored = rule.in_range(id) ? id : kBad;
+    ids[i] = rule.is_ignored(id) ? kIgnored : unless_ignored;
+    bad += ids[i] == kBad ? 1 : 0;
+  }
+  return bad;
+}
+
+template <class Real>
+void report_first_bad_id(const Problem& problem, const Tile<Real>& tile) {
+  const int64_t position =
+      tile.first + (std::find(tile.ids, tile.ids + tile.size, kBad) - tile.ids);
+  const int64_t offset = problem.positions.offsets(position)[Problem::kTarget];
+  problem.faults.report(position, load_integer(problem.target.data, problem.target.dtype, offset));
+}
+
+// Locates the tile and reads its targets. Returns its totals, but for the loss.
+template <class Real>
+LossTotals open_tile(const Job<Real>& job, int64_t index, Tile<Real>& tile) {
+  const Problem& problem = job.problem;
+  tile.first = index * job.tile_size;
+  const int64_t size = std::min(job.tile_size, problem.positions.count - tile.first);
+  tile.size = size;
+  tile.num_runs = 0;
+  problem.positions.for_each_run(
+      tile.first, tile.first + size, [&](int64_t begin, int64_t length, const auto& offsets) {
+        tile.run_list[tile.num_runs++] = {begin - tile.first, length, offsets};
+      });
+  if (problem.is_soft()) {
+    std::fill_n(tile.ids, size, kSoft);
+    std::fill_n(tile.counts, size, Real{1});
+    std::fill_n(tile.target_weight, size, Real{0});
+    return {};
+  }
+
+  int64_t bad = 0;
+  visit_integer(problem.target.dtype, [&](auto type) HWY_ATTR {
+    for (const Run& run : tile.runs()) {
+      const InStrip from = along_run(problem, problem.target, Problem::kTarget, run);
+      bad += read_ids(from.as<decltype(type)>(), from.stride, run.length, problem.ids,
+                      tile.ids + run.at);
+    }
+  });
+  if (bad > 0) report_first_bad_id(problem, tile);
+  for (int64_t p = 0; p < size; ++p) {
+    const auto state = static_cast<int32_t>(tile.ids[p] < 0 ? tile.ids[p] : 0);
+    tile.target_weight[p] = state == 0 ? Real{1} : Real{0};
+    tile.counts[p] = state == kBad ? not_a_number<Real>() : tile.target_weight[p];
+  }
+  if (job.weights != nullptr) {
+    for (int64_t p = 0; p < size; ++p) {
+      if (tile.ids[p] >= 0) tile.target_weight[p] = job.weights[tile.ids[p]];
+    }
+  }
+  return {0, sum_in_double(tile.target_weight, size), bad};
+}
+
+template <class Real>
+void load_saved_stats(const Problem& problem, Tile<Real>& tile) {
+  const Real* saved = static_cast<const Real*>(problem.stats_in) + tile.first;
+  for (Real* field : {+tile.stats.max, +tile.stats.rest, +tile.stats.mass}) {
+    std::copy_n(saved, tile.size, field);
+    saved += problem.positions.count;
+  }
+}
+
+template <class Real>
+void save_stats(const Problem& problem, const Tile<Real>& tile) {
+  Real* saved = static_cast<Real*>(problem.stats_out) + tile.first;
+  for (const Real* field : {+tile.stats.max, +tile.stats.rest, +tile.stats.mass}) {
+    std::copy_n(field, tile.size, saved);
+    saved += problem.positions.count;
+  }
+}
+
+template <class Real>
+void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
+  const Problem& problem = job.problem;
+  if (problem.is_soft()) {
+    std::copy_n(tile.stats.max, tile.size, tile.target_key);
+    return;
+  }
+  visit_float(problem.logits.dtype, [&](auto type) HWY_ATTR {
+    const int64_t class_stride = problem.logits.class_stride;
+    for (const Run& run : tile.runs()) {
+      const InStrip rows = along_run(problem, problem.logits, Problem::kLogits, run);
+      const auto* logits = rows.as<decltype(type)>();
+      for (int64_t i = 0, length = run.length, p = run.at; i < length; ++i, ++p) {
+        // Reading a stand-in for an ignored row spares a branch that would often be mispredicted.
+        static constexpr decltype(type) kUnread{};
+        const int64_t id = tile.ids[p];
+        const auto* at = id >= 0 ? logits + (i * rows.stride + id * class_stride) : &kUnread;
+        tile.target_key[p] = static_cast<Real>(widen(*at));
+      }
+    }
+  });
+  if (!job.rules.map.has_cap()) return;
+  const Cap<Real> cap(job.rules.map);
+  for (int64_t p = 0; p < tile.size; p += kLanes<Real>) {
+    const auto capped = cap(load(tile.target_key + p));
+    store(capped.key, tile.target_key + p);
+    store(capped.derivative, tile.cap_derivative + p);
+  }
+}
+
+// Returns the sum of the tile's losses if the call reduces them.
+template <class Real>
+double write_losses(const Job<Real>& job, Tile<Real>& tile) {
+  const CrossEntropyRules<Real> rules = job.rules;
+  for (int64_t p = 0, size = tile.size; p < size; ++p) {
+    tile.loss[p] = weighted(tile.counts[p], rules.loss(tile.facts(p)));
+  }
+  if (job.problem.reduces_loss()) return sum_in_double(tile.loss, tile.size);
+  for (const Run& run : tile.runs()) {
+    store_block(tile.loss + run.at, run.length,
+                along_run(job.problem, job.problem.loss, Problem::kLoss, run));
+  }
+  return 0;
+}
+
+template <class Real>
+void read_upstream(const Job<Real>& job, Tile<Real>& tile) {
+  const NumberSource& upstream = job.problem.upstream;
+  const int64_t stride = job.problem.positions.inner_stride(Problem::kUpstream);
+  for (const Run& run : tile.runs()) {
+    Real* to = tile.upstream + run.at;
+    const int64_t offset = run.offsets[Problem::kUpstream];
+    if (stride == 0) {
+      std::fill_n(to, run.length, static_cast<Real>(upstream.load(offset) * job.gradient_scale));
+      continue;
+    }
+    copy_to_buffer({upstream.data, upstream.dtype, offset, stride}, run.length, to);
+    const auto scale = static_cast<Real>(job.gradient_scale);
+    for (int64_t i = 0, length = run.length; i < length; ++i) to[i] *= scale;
+  }
+}
+
+template <class Real>
+void find_gradient_factors(const Job<Real>& job, Tile<Real>& tile) {
+  const CrossEntropyRules<Real> rules = job.rules;
+  const int64_t size = tile.size;
+  read_upstream(job, tile);
+  const Exp2<Real> exp(rules.map.slope_log2);
+  for (int64_t p = 0; p < size; p += kLanes<Real>) {
+    store(exp(load(tile.target_key + p) - load(tile.stats.max + p)), tile.at_target + p);
+  }
+  for (int64_t p = 0; p < size; ++p) {
+    const PositionGradient<Real> gradient =
+        rules.gradient(tile.facts(p), tile.at_target[p], tile.upstream[p] * tile.counts[p]);
+    tile.exp_factor[p] = gradient.exp_factor;
+    tile.at_target[p] = gradient.at_target;
+  }
+  if (!rules.map.has_cap()) return;
+  for (int64_t p = 0; p < size; ++p) tile.at_target[p] *= tile.cap_derivative[p];
+}
+
+// Once `tile.stats` covers whole rows: writes the results that each position has one of, and
+// prepares the gradient. Returns what write_losses does.
+template <class Real>
+double finish_tile(const Job<Real>& job, Tile<Real>& tile) {
+  const Problem& problem = job.problem;
+  const int64_t size = tile.size;
+  for (int64_t p = 0; p < size; ++p) tile.stats.rest[p] = tile.stats.at(p).settled_rest();
+  for (int64_t p = 0; p < size; p += kLanes<Real>) {
+    store(log_one_plus(load(tile.stats.rest + p)), tile.log_sum + p);
+  }
+  read_target_keys(job, tile);
+  if (problem.stats_out != nullptr) save_stats(problem, tile);
+  if (problem.wants_grads()) find_gradient_factors(job, tile);
+  return problem.loss.data != nullptr ? write_losses(job, tile) : 0;
+}
+
+// What both kinds of scan do to one vector, be it of classes or of positions.
+template <class Real>
+class VectorRules {
+ public:
+  using V = Vec<Real>;
+
+  // PositionGradient's inputs.
+  struct Factors {
+    V max;
+    V exp_factor;
+    V upstream;
+  };
+
+  HWY_INLINE explicit VectorRules(const CrossEntropyRules<Real>& rules)
+      : kept_(splat(rules.kept)),
+        uniform_(splat(rules.uniform)),
+        exp_(rules.map.slope_log2),
+        cap_(rules.map),
+        has_cap_(rules.map.has_cap()) {}
+
+  HWY_INLINE V spread_mass(V weight, V probability) const {
+    return weight * hn::MulAdd(kept_, probability, uniform_);
+  }
+
+  static HWY_INLINE V add_gap(V gap, V mass, V below_max) {
+    return hn::MulAdd(mass, hn::IfThenZeroElse(hn::Eq(mass, splat(Real{0})), below_max), gap);
+  }
+
+  HWY_INLINE V key(V logit) const { return has_cap_ ? cap_(logit).key : logit; }
+
+  HWY_INLINE V gradient(V logit, V mass, const Factors& at) const {
+    if (!has_cap_) return uncapped_gradient(logit, mass, at);
+    const auto capped = cap_(logit);
+    return uncapped_gradient(capped.key, mass, at) * capped.derivative;
+  }
+
+ private:
+  HWY_INLINE V uncapped_gradient(V key, V mass, const Factors& at) const {
+    return hn::NegMulAdd(at.upstream, mass, at.exp_factor * exp_(key - at.max));
+  }
+
+  V kept_;
+  V uniform_;
+  Exp2<Real> exp_;
+  Cap<Real> cap_;
+  bool has_cap_;
+};
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

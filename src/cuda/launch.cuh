@@ -1,0 +1,37 @@
+// Starts kernels on a context's stream, in plain C++ that the tests' host stand-in also compiles.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/layout.h"
+#include "core/runtime.h"
+#include "cuda/status.h"
+
+namespace logitkit::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kBlockThreads = 256;
+inline constexpr int kMostBlockThreads = 1024;
+
+// Blocks of kBlockThreads for a kernel that loops over whatever its grid does not cover.
+inline int64_t blocks_for(int64_t threads, int64_t most = int64_t{1} << 24) {
+  return std::clamp<int64_t>(ceil_div(threads, kBlockThreads), 1, most);
+}
+
+// Kernels take one struct, as `const __grid_constant__ Args args`, which is read where it lies.
+template <class Args>
+void launch(Runtime& runtime, void (*kernel)(Args), int64_t blocks, int threads, const Args& args) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.stream = static_cast<cudaStream_t>(runtime.stream);
+  check_status(cudaLaunchKernelEx(&config, kernel, args), "launch a kernel");
+}
+
+__device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+}  // namespace logitkit::cuda

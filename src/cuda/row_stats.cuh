@@ -1,0 +1,106 @@
+// RowStats on a GPU: each lane keeps its own in registers, and a team joins them.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/team.cuh"
+#include "math/row_stats.h"
+
+namespace logitkit::cuda {
+
+// 2^x in one instruction, within 2 ulp, and 0 below the normal numbers.
+__device__ inline float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return x < -126 ? 0 : std::exp2(x);
+#endif
+}
+
+__device__ inline double fast_exp2(double x) { return std::exp2(x); }
+
+// The statistics of the keys that one lane has seen.
+template <class Real>
+class LaneStats {
+ public:
+  __device__ explicit LaneStats(const LogitMap<Real>& map) : rate_(map.slope_log2) {}
+
+  template <int kCount>
+  __device__ void add(const Real (&keys)[kCount]) {
+    Real max = max_;
+#pragma unroll
+    for (const Real key : keys) max = std::fmax(max, key);  // Skips NaN, which the sum then shows.
+    if (max > max_) raise_to(max);
+    const Real reference = reference_key(max_);
+#pragma unroll
+    for (const Real key : keys) {
+      const Real below_max = key - reference;
+      const Real power = fast_exp2(below_max * rate_);
+      // Keys equal to the maximum are counted apart, so that they do not round small terms away.
+      if (below_max == 0) {
+        ties_ += 1;
+      } else {
+        sum_ += power;
+      }
+    }
+  }
+
+  // A spread target's mass on a key that `add` has seen.
+  __device__ void add_spread(Real mass, Real key) {
+    mass_ += mass;
+    gap_ += weighted(mass, reference_key(max_) - key);
+  }
+
+  // Every lane gets the team's statistics.
+  template <bool kSpread>
+  __device__ RowStats<Real> join(const Team& team) {
+    const Real max = team.reduce(max_, [](Real a, Real b) { return std::fmax(a, b); });
+    if (max > max_) raise_to(max);
+    const Real rest = team.sum(sum_) + std::fmax(team.sum(ties_) - 1, Real{0});
+    return {max, rest, kSpread ? team.sum(mass_) : 0, kSpread ? team.sum(gap_) : 0};
+  }
+
+ private:
+  __device__ void raise_to(Real max) {
+    const Real drop = max - max_;
+    sum_ = (sum_ + ties_) * fast_exp2(-drop * rate_);
+    ties_ = 0;
+    gap_ += weighted(mass_, drop);
+    max_ = max;
+  }
+
+  Real rate_;
+  Real max_ = -infinity<Real>();
+  Real sum_ = 0;
+  Real ties_ = 0;
+  Real mass_ = 0;
+  Real gap_ = 0;
+};
+
+// Merges the statistics of a row's parts, `stride` apart. Every lane of the warp gets the result.
+template <class Real>
+__device__ RowStats<Real> merge_parts(const Team& warp, const RowStats<Real>* parts, int64_t count,
+                                      int64_t stride, Real slope) {
+  // The maximum comes first so that each part is rescaled once, however many there are.
+  Real max = -infinity<Real>();
+  for (int64_t i = warp.lane; i < count; i += kWarp) max = std::fmax(max, parts[i * stride].max);
+  max = warp.reduce(max, [](Real a, Real b) { return std::fmax(a, b); });
+  double rest = 0;
+  double mass = 0;
+  double gap = 0;
+  int ties = 0;
+  for (int64_t i = warp.lane; i < count; i += kWarp) {
+    const RowStats<Real> part = parts[i * stride];
+    const RowStats<Real> seen = part.max == max ? part : seen_from(max, part, slope);
+    ties += part.max == max ? 1 : 0;
+    rest += seen.rest;
+    mass += seen.mass;
+    gap += seen.gap;
+  }
+  return {max, static_cast<Real>(warp.sum(rest) + (warp.sum(ties) - 1)),
+          static_cast<Real>(warp.sum(mass)), static_cast<Real>(warp.sum(gap))};
+}
+
+}  // namespace logitkit::cuda

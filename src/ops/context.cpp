@@ -1,0 +1,124 @@
+#include "logitkit/context.h"
+
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "core/runtime.h"
+#include "core/text.h"
+#include "cpu/driver.h"
+#include "cuda/driver.h"
+#include "logitkit/error.h"
+#include "ops/call.h"
+
+namespace logitkit {
+namespace {
+
+// Far above any machine, and low enough that scratch memory for each thread stays small.
+constexpr int kMostThreads = 4096;
+
+template <class ErrorType = ValueError>
+[[noreturn]] void refuse(const char* argument, ErrorValue value, const std::string& why) {
+  throw ErrorType({.op = "Context", .argument = argument, .value = std::move(value)}, why);
+}
+
+SimdTarget choose_simd_target(std::string name) {
+  const char* source = "simd_target";
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+  if (const char* set = std::getenv("LOGITKIT_SIMD"); name.empty() && set != nullptr) {
+    name = set;
+    source = "LOGITKIT_SIMD";
+  }
+  std::string choices;
+  for (const SimdTarget target : supported_simd_targets()) {
+    if (name.empty() || name == simd_target_name(target)) return target;
+    choices += text(choices.empty() ? "" : ", ", simd_target_name(target));
+  }
+  refuse(source, name, text(source, " is \"", name, "\", but this processor runs ", choices, "."));
+}
+
+std::unique_ptr<Runtime> make_runtime(const ContextOptions& options) {
+  const Allocator& given = options.allocator;
+  if (static_cast<bool>(given.allocate) != static_cast<bool>(given.deallocate)) {
+    refuse("allocator", {}, "allocator needs both allocate and deallocate.");
+  }
+  const SimdTarget target = choose_simd_target(options.simd_target);
+  const Device device = options.device;
+  if (device == Device{}) {
+    return std::make_unique<Runtime>(options, cpu::make_driver(),
+                                     given.allocate ? given : cpu::default_allocator(), target);
+  }
+  if (device.type != DeviceType::kCuda) {
+    const auto type = static_cast<int64_t>(device.type);
+    refuse("device", type,
+           text("device has type ", type, " and index ", device.index,
+                ", but logitkit serves the CPU (type 0, index 0) and CUDA (type 1)."));
+  }
+  if constexpr (kBuiltWithCuda) {
+    return std::make_unique<Runtime>(options, cuda::make_driver(device.index),
+                                     given.allocate ? given : cuda::default_allocator(), target);
+  }
+  refuse<DeviceError>("device", text(device),
+                      text("device is ", device,
+                           ", but this logitkit was built without CUDA. Build it with nvcc."));
+}
+
+}  // namespace
+
+Runtime& runtime_of(const Context& context) {
+  if (!context.runtime_) refuse("context", {}, "context has been moved from.");
+  return *context.runtime_;
+}
+
+Context::Context() : Context(ContextOptions{}) {}
+
+Context::Context(const ContextOptions& options) : runtime_(make_runtime(options)) {
+  set_num_threads(options.num_threads);
+}
+
+Context::Context(Context&&) noexcept = default;
+Context& Context::operator=(Context&&) noexcept = default;
+Context::~Context() = default;
+
+Device Context::device() const { return runtime_of(*this).device; }
+
+int Context::num_threads() const { return runtime_of(*this).executor.num_threads(); }
+
+void Context::set_num_threads(int num_threads) {
+  if (num_threads < 0 || num_threads > kMostThreads) {
+    refuse("num_threads", int64_t{num_threads},
+           text("num_threads is ", num_threads, ", but must be in [1, ", kMostThreads,
+                "], or 0 for all available processors."));
+  }
+  runtime_of(*this).executor.set_num_threads(num_threads == 0 ? available_threads() : num_threads);
+}
+
+void Context::set_stream(void* stream) { runtime_of(*this).stream = stream; }
+
+void Context::set_deferred_checks(bool deferred) { runtime_of(*this).deferred_checks = deferred; }
+
+bool Context::deferred_checks() const { return runtime_of(*this).deferred_checks; }
+
+void Context::check() {
+  Call call(*this, "check");
+  if (call.is_capturing()) {
+    call.fail("stream", {}, "the stream is capturing a graph. Check after the graph has run.");
+  }
+  call.raise_fault(&call.runtime().driver->control()->deferred);
+}
+
+size_t Context::workspace_bytes() const { return runtime_of(*this).workspace.bytes_held(); }
+
+Info info() {
+  Info facts{.version = LOGITKIT_VERSION,
+             .simd_target = simd_target_name(choose_simd_target("")),
+             .num_threads = available_threads(),
+             .built_with_cuda = kBuiltWithCuda};
+  for (const SimdTarget target : supported_simd_targets()) {
+    facts.simd_targets.emplace_back(simd_target_name(target));
+  }
+  if constexpr (kBuiltWithCuda) facts.cuda_devices = cuda::device_names();
+  return facts;
+}
+
+}  // namespace logitkit

@@ -1,0 +1,39 @@
+// Cross-entropy below its public functions, for the operators and bindings that build on it.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "logitkit/cross_entropy.h"
+#include "math/cross_entropy.h"
+#include "ops/call.h"
+
+namespace logitkit {
+
+// Every form of the operator is this request with some parts left out.
+struct CrossEntropyRequest {
+  ConstView input;
+  ConstView target;
+  std::optional<View> loss{};
+  std::optional<View> stats_out{};
+  std::optional<ConstView> stats_in{};
+  CrossEntropyGrads grads{};
+  NumberOrView upstream = 1.0;
+  // What the caller's signature calls these two.
+  const char* input_name = "input";
+  const char* grad_name = "grad";
+};
+
+Reduction parse_reduction(const char* op, std::string_view name);
+
+// Checks the request and folds it into what the back ends take.
+CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& request,
+                                       const CrossEntropyOptions& options);
+
+void run_cross_entropy(Call& call, const CrossEntropyProblem& problem);
+
+// A whole call. One without a loss is a backward call.
+void cross_entropy_call(Context& context, const char* op, const CrossEntropyRequest& request,
+                        const CrossEntropyOptions& options);
+
+}  // namespace logitkit

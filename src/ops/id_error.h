@@ -1,0 +1,25 @@
+// The wording of an id that is out of range, shared by every operator that reads ids.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/fault.h"
+
+namespace logitkit {
+
+std::vector<int64_t> position_of(const Fault& fault);
+
+// "target[3, 17]", or the bare name for a tensor of shape ().
+std::string element_name(std::string_view argument, const std::vector<int64_t>& position);
+
+// Throws IndexError: "<element> is <id>, outside <range>.", then a note if the id is a negative
+// one cast to unsigned, then `advice`.
+[[noreturn]] void raise_id_error(const Fault& fault, std::string_view range,
+                                 std::string_view advice);
+
+// Says what ignore_index is, and how to skip the id if it looks like padding.
+std::string ignore_index_advice(const Fault& fault, std::string_view what);
+
+}  // namespace logitkit
