@@ -1,0 +1,37 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  # A source tree, such as Debian's googletest package, which also serves cross builds.
+  set(LOGITKIT_GTEST_SOURCE_DIR /usr/src/googletest CACHE PATH "GoogleTest's source tree")
+  set(BUILD_GMOCK ON CACHE BOOL "" FORCE)
+  set(INSTALL_GTEST OFF CACHE BOOL "" FORCE)
+  add_subdirectory(${LOGITKIT_GTEST_SOURCE_DIR} googletest EXCLUDE_FROM_ALL SYSTEM)
+endif()
+
+# Plain float64 implementations. The Python tests load them too, to compare them with PyTorch.
+file(GLOB oracle_sources CONFIGURE_DEPENDS oracle/*.cpp)
+add_library(logitkit_oracle SHARED ${oracle_sources})
+target_link_libraries(logitkit_oracle PRIVATE logitkit_settings)
+
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
+if(logitkit_cuda_mode STREQUAL "STANDIN")
+  file(GLOB standin_sources CONFIGURE_DEPENDS cuda_standin/*_test.cpp)
+  list(APPEND sources ${standin_sources})
+endif()
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(logitkit_test_support OBJECT ${support_sources})
+target_include_directories(logitkit_test_support PUBLIC .)
+target_link_libraries(logitkit_test_support PUBLIC logitkit_objects GTest::gmock)
+
+add_executable(logitkit_tests ${sources})
+target_link_libraries(logitkit_tests PRIVATE logitkit_objects logitkit_test_support logitkit_oracle
+                                             GTest::gmock_main)
+# The tests' own code is not worth the optimiser's time.
+target_compile_options(logitkit_tests PRIVATE -O0)
+
+set(shards 2)
+foreach(shard RANGE 1 ${shards})
+  math(EXPR index "${shard} - 1")
+  add_test(NAME cpp_${shard}_of_${shards} COMMAND logitkit_tests --gtest_brief=1)
+  set_tests_properties(cpp_${shard}_of_${shards} PROPERTIES ENVIRONMENT
+                       "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+endforeach()

@@ -1,0 +1,140 @@
+// Threads, workspace and devices.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cmath>
+#include <thread>
+
+#include "cpu/driver.h"
+#include "cuda/driver.h"
+#include "support/backend.h"
+#include "support/random.h"
+
+namespace logitkit::test {
+namespace {
+
+using ::testing::HasSubstr;
+
+// A call that is large enough to be shared among threads.
+float threaded_loss(Context& context) {
+  static const std::vector<double> logits = Random(1).normals(256000, 3);
+  static const std::vector<int64_t> labels = Random(2).integers(256, 1000);
+  float loss = 0;
+  cross_entropy(context, view(logits, {256, 1000}), view(labels, {256}), view(loss));
+  return loss;
+}
+
+TEST(ContextTest, AForkedChildCanCallTheLibrary) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "TSan cannot start threads in the child of a process that has some";
+#endif
+  std::optional<Context> context(ContextOptions{.num_threads = 3});
+  const float expected = threaded_loss(*context);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    const bool same = threaded_loss(*context) == expected;
+    context.reset();
+    _exit(same ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(threaded_loss(*context), expected);
+}
+
+TEST(ContextTest, ACallersThreadsAreUsedInPlaceOfThePool) {
+  int offered = 0;
+  const auto parallel_for = [&](int count, const std::function<void(int)>& task) {
+    offered = count;
+    std::vector<std::jthread> threads(count);
+    for (int i = 0; i < count; ++i) threads[i] = std::jthread(task, i);
+  };
+  Context hosted({.num_threads = 3, .parallel_for = parallel_for});
+  Context serial({.num_threads = 1});
+  EXPECT_EQ(threaded_loss(hosted), threaded_loss(serial));
+  EXPECT_EQ(offered, 3);
+}
+
+TEST(ContextTest, ManyCallersWithTheirOwnContextsAgree) {
+  Context serial({.num_threads = 1});
+  const float expected = threaded_loss(serial);
+  std::atomic<int> agreed = 0;
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      Context own({.num_threads = 3});
+      for (int i = 0; i < 5; ++i) agreed += threaded_loss(own) == expected ? 1 : 0;
+    });
+  }
+  callers.clear();
+  EXPECT_EQ(agreed, 20);
+}
+
+TEST(ContextTest, ASecondCallAtTheSameTimeIsRefused) {
+  std::optional<Context> context;
+  std::string message;
+  const auto parallel_for = [&](int /*count*/, const std::function<void(int)>& task) {
+    message = message_of<ValueError>([&] { threaded_loss(*context); });
+    task(0);
+    task(1);
+  };
+  context.emplace(ContextOptions{.num_threads = 2, .parallel_for = parallel_for});
+  threaded_loss(*context);
+  EXPECT_THAT(message, HasSubstr("context is serving another call"));
+}
+
+TEST(ContextTest, BadOptionsAndDevicesAreNamed) {
+  EXPECT_THAT(message_of<ValueError>([] { Context({.num_threads = -1}); }),
+              HasSubstr("num_threads is -1"));
+  EXPECT_THAT(message_of<ValueError>([] { Context({.simd_target = "mmx"}); }),
+              HasSubstr("simd_target is \"mmx\""));
+  EXPECT_THAT(message_of<DeviceError>([] { Context({.device = Device::cuda(99)}); }),
+              HasSubstr("device is cuda:99, but "));
+  Context moved;
+  const Context owner = std::move(moved);
+  // NOLINTNEXTLINE(bugprone-use-after-move): that is the test.
+  EXPECT_THROW(threaded_loss(moved), ValueError);
+}
+
+TEST(ContextTest, AViewOfAContainerMustFitIt) {
+  const std::vector<float> five(5);
+  EXPECT_THAT(message_of<ValueError>([&] { view(five, {2, 3}); }), HasSubstr("5 elements"));
+  EXPECT_THROW(Dims({1, 1, 1, 1, 1, 1, 1, 1, 1}), ValueError);
+}
+
+using WorkspaceTest = BackendTest;
+LK_ON_EVERY_BACKEND(WorkspaceTest);
+
+TEST_P(WorkspaceTest, AWarmedUpCallAllocatesNothingAndAFailedAllocationIsSurvived) {
+  Allocator real = cpu::default_allocator();
+#if LOGITKIT_WITH_CUDA
+  if (on_cuda()) real = cuda::default_allocator();
+#endif
+  int allocations = 0;
+  bool exhausted = true;
+  ContextOptions options = GetParam().options();
+  options.allocator = {[&](size_t bytes) {
+                         ++allocations;
+                         return exhausted ? nullptr : real.allocate(bytes);
+                       },
+                       real.deallocate};
+  Context counted(options);
+  const Tensor logits = floats(std::vector<double>(90000), {2, 45000});
+  const Tensor target = ids({0, 1}, {2});
+  Tensor loss = empty({});
+  Tensor grad = empty({2, 45000});
+  const auto call = [&] { cross_entropy_with_grad(counted, logits, target, loss, grad); };
+  EXPECT_THROW(call(), std::bad_alloc);
+  exhausted = false;
+  call();
+  EXPECT_TRUE(all_close(loss.values(), {std::log(45000)}));
+  EXPECT_GT(counted.workspace_bytes(), 0);
+  allocations = 0;
+  call();
+  EXPECT_EQ(allocations, 0);
+}
+
+}  // namespace
+}  // namespace logitkit::test

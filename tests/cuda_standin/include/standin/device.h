@@ -1,0 +1,139 @@
+// What kernels see: built-in variables, barriers, warp operations and atomics.
+// Names and signatures are CUDA's, reserved identifiers included.
+// NOLINTBEGIN
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+// Blocks run one at a time, so they can all use one variable. It keeps the last block's contents.
+#define __shared__ static
+
+struct dim3 {
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  unsigned x, y, z;
+};
+
+// Aligned as on a GPU, so that UBSan finds a load that would fault there.
+struct __attribute__((may_alias, aligned(16))) uint4 {
+  unsigned x, y, z, w;
+};
+struct __attribute__((may_alias, aligned(8))) uint2 {
+  unsigned x, y;
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace standin {
+
+struct Exchanged {
+  uint64_t value;   // Posted by the source lane.
+  unsigned ballot;  // The lanes that posted a value other than 0.
+};
+
+// Waits for the lanes in `mask`.
+Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane);
+// Waits for the block, and returns how many threads voted.
+int barrier(bool vote);
+
+inline unsigned lane() { return threadIdx.x % 32; }
+
+template <class T>
+T shuffle(unsigned mask, T value, unsigned source_lane) {
+  static_assert(std::is_arithmetic_v<T>);
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = exchange(mask, bits, source_lane).value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Threads switch only at barriers and warp operations, so plain code is atomic.
+template <class T, class Update>
+T atomic(T* address, const Update& update) {
+  static_assert(std::is_integral_v<T>, "floating-point atomics make results vary from run to run");
+  const T old = *address;
+  *address = update(old);
+  return old;
+}
+
+}  // namespace standin
+
+inline void __syncthreads() { standin::barrier(false); }
+inline int __syncthreads_count(int vote) { return standin::barrier(vote != 0); }
+inline int __syncthreads_or(int vote) { return standin::barrier(vote != 0) != 0; }
+inline void __syncwarp(unsigned mask = ~0U) { standin::exchange(mask, 0, standin::lane()); }
+inline void __threadfence() {}
+
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+  return standin::exchange(mask, vote != 0, standin::lane()).ballot;
+}
+inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) == mask; }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane, int width = 32) {
+  return standin::shuffle(mask, value, standin::lane() / width * width + (lane & (width - 1)));
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return standin::shuffle(mask, value, standin::lane() ^ distance);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned own = standin::lane();
+  return standin::shuffle(mask, value, own >= distance ? own - distance : own);
+}
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned own = standin::lane();
+  return standin::shuffle(mask, value, own + distance < 32 ? own + distance : own);
+}
+
+template <class T>
+T atomicAdd(T* address, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T old) { return old + value; });
+}
+template <class T>
+T atomicOr(T* address, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T old) { return old | value; });
+}
+template <class T>
+T atomicMin(T* address, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T old) { return value < old ? value : old; });
+}
+template <class T>
+T atomicMax(T* address, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T old) { return value > old ? value : old; });
+}
+template <class T>
+T atomicExch(T* address, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T) { return value; });
+}
+template <class T>
+T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
+  return standin::atomic(address, [&](T old) { return old == expected ? value : old; });
+}
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  return standin::atomic(address, [&](unsigned old) { return old >= last ? 0 : old + 1; });
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return bits == 0 ? 32 : __builtin_clz(static_cast<unsigned>(bits)); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((uint64_t{high} << 32 | low) >> (shift & 31));
+}
+
+// Cache hints change nothing here. They are not templates, which would drop uint4's attributes.
+inline uint4 __ldcs(const uint4* address) { return *address; }
+inline void __stcs(uint4* address, uint4 value) { *address = value; }
+// NOLINTEND

@@ -1,0 +1,68 @@
+// The stand-in is only worth having if it catches what goes wrong in kernels.
+#include "cuda/launch.cuh"
+#include "support/backend.h"
+
+namespace logitkit::test {
+namespace {
+
+constexpr int kThreads = 64;
+
+struct Args {
+  const int32_t* in;
+  int32_t* out;
+  bool sound;
+};
+
+__global__ void reverse(const __grid_constant__ Args args) {
+  __shared__ int32_t staged[kThreads];
+  staged[threadIdx.x] = args.in[threadIdx.x];
+  if (args.sound) __syncthreads();
+  args.out[threadIdx.x] = staged[kThreads - 1 - threadIdx.x];
+}
+
+__global__ void read_next(const __grid_constant__ Args args) {
+  args.out[threadIdx.x] = args.in[threadIdx.x + 1];
+}
+
+__global__ void shuffle_with_a_lane_missing(const __grid_constant__ Args args) {
+  if (threadIdx.x != 3) args.out[threadIdx.x] = __shfl_xor_sync(~0U, 1, 1);
+}
+
+std::vector<int64_t> run(void (*kernel)(Args), int64_t first, bool sound) {
+  Context context({.device = Device::cuda()});
+  std::vector<int64_t> values(kThreads);
+  for (int64_t& value : values) value = first++;
+  Tensor in(Device::cuda(), DType::kInt32, {kThreads});
+  Tensor out(Device::cuda(), DType::kInt32, {kThreads});
+  in.set_integers(values);
+  cuda::launch(runtime_of(context), kernel, 1, kThreads,
+               {static_cast<const int32_t*>(in.input().data),
+                static_cast<int32_t*>(out.output().data), sound});
+  return out.integers();
+}
+
+TEST(StandIn, ARemovedBarrierGivesWrongValuesInEitherDirection) {
+  const auto reversed = [](const std::vector<int64_t>& out, int64_t first) {
+    return out.front() == first + kThreads - 1 && out.back() == first;
+  };
+  EXPECT_TRUE(reversed(run(reverse, 0, true), 0));
+  for (int64_t first = 100; first <= 400; first += 100) {
+    EXPECT_FALSE(reversed(run(reverse, first, false), first));
+  }
+}
+
+TEST(StandIn, AReadPastARowFindsAGuard) {
+#ifdef __SANITIZE_ADDRESS__
+  EXPECT_DEATH(run(read_next, 0, true), "AddressSanitizer");
+#else
+  EXPECT_EQ(run(read_next, 0, true).back(), -1);
+#endif
+}
+
+TEST(StandIn, AShuffleThatALaneSkipsIsAnError) {
+  EXPECT_THAT(message_of<DeviceError>([] { run(shuffle_with_a_lane_missing, 0, true); }),
+              ::testing::HasSubstr("waits for a lane that never comes"));
+}
+
+}  // namespace
+}  // namespace logitkit::test

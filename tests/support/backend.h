@@ -1,0 +1,96 @@
+// One list of cases for every back end: each SIMD target of this processor, and CUDA, be it a GPU
+// or the host stand-in.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <limits>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "logitkit/logitkit.h"
+#include "support/tensor.h"
+
+namespace logitkit::test {
+
+inline constexpr double kInf = std::numeric_limits<double>::infinity();
+inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+inline constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                        DType::kFloat64};
+inline constexpr DType kIdTypes[] = {DType::kInt8,  DType::kUInt8,  DType::kInt16, DType::kUInt16,
+                                     DType::kInt32, DType::kUInt32, DType::kInt64, DType::kUInt64};
+
+struct Backend {
+  std::string name;  // A SIMD target, or "cuda".
+
+  bool is_cuda() const { return name == "cuda"; }
+  Device device() const { return is_cuda() ? Device::cuda() : Device{}; }
+  ContextOptions options() const {
+    return {.device = device(), .simd_target = is_cuda() ? "" : name};
+  }
+  friend std::ostream& operator<<(std::ostream& out, const Backend& backend) {
+    return out << backend.name;
+  }
+};
+
+std::vector<Backend> all_backends();
+
+class BackendTest : public ::testing::TestWithParam<Backend> {
+ protected:
+  // Skips, saying so, if the build has CUDA and the machine has no GPU.
+  void SetUp() override;
+
+  Context& context() { return *context_; }
+  static Device device() { return GetParam().device(); }
+  static bool on_cuda() { return GetParam().is_cuda(); }
+
+  static Tensor empty(const Dims& shape, DType dtype = DType::kFloat32,
+                      const Placement& placement = {});
+  static Tensor floats(const std::vector<double>& values, const Dims& shape,
+                       DType dtype = DType::kFloat32, const Placement& placement = {});
+  static Tensor ids(const std::vector<int64_t>& values, const Dims& shape,
+                    DType dtype = DType::kInt64, const Placement& placement = {});
+
+ private:
+  std::optional<Context> context_;
+};
+
+// Runs every TEST_P of a BackendTest suite on every back end.
+#define LK_ON_EVERY_BACKEND(Suite)                                                           \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(::logitkit::test::all_backends()), \
+                           ::testing::PrintToStringParamName())
+
+// The error that `action` throws. If it throws none, the test fails.
+template <class ErrorType, class Action>
+ErrorType error_of(const Action& action) {
+  try {
+    action();
+  } catch (const ErrorType& error) {
+    return error;
+  }
+  ADD_FAILURE() << "nothing was thrown";
+  return ErrorType({}, "nothing was thrown");
+}
+
+template <class ErrorType, class Action>
+std::string message_of(const Action& action) {
+  return error_of<ErrorType>(action).what();
+}
+
+// Each value is within `relative` of the expected one. NaN, infinities and 0 must match exactly.
+::testing::AssertionResult all_close(const std::vector<double>& actual,
+                                     const std::vector<double>& expected, double relative = 1e-5);
+
+// The same, with an absolute tolerance for each value.
+::testing::AssertionResult all_within(const std::vector<double>& actual,
+                                      const std::vector<double>& expected,
+                                      const std::vector<double>& tolerances);
+
+double rounded(double value, DType dtype);
+// The distance between the dtype's numbers at `value`.
+double ulp(double value, DType dtype);
+
+}  // namespace logitkit::test
