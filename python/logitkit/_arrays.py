@@ -1,0 +1,79 @@
+"""Accepts NumPy arrays, and whatever NumPy makes an array of. Nothing here imports torch."""
+
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit import _errors
+
+if TYPE_CHECKING:
+    import torch
+
+NumpyArray: TypeAlias = NDArray[Any]
+# A NumPy array, a torch tensor, or a number or nested lists of numbers.
+ArrayLike: TypeAlias = Any
+
+FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
+
+
+def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
+    if type(value) is np.ndarray:
+        return False
+    module = sys.modules.get("torch")
+    return module is not None and isinstance(value, module.Tensor)
+
+
+def as_array(op: str, name: str, value: ArrayLike) -> NumpyArray:
+    """`value` as an array that C++ can read, which is a copy only if its memory is unfit."""
+    array = value if type(value) is np.ndarray else _convert(op, name, value)
+    if array.dtype.isnative and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def as_ids(op: str, name: str, value: ArrayLike) -> NumpyArray:
+    """as_array, except that an empty list holds integers."""
+    array = as_array(op, name, value)
+    return array.astype(np.int64) if isinstance(value, (list, tuple)) and array.size == 0 else array
+
+
+def as_floats(op: str, name: str, value: ArrayLike) -> NumpyArray:
+    """as_array, except that a list of integers holds floats."""
+    array = as_array(op, name, value)
+    is_integer_list = isinstance(value, (list, tuple)) and array.dtype.kind == "i"
+    return array.astype(np.float64) if is_integer_list else array
+
+
+def as_output(op: str, name: str, value: object) -> NumpyArray:
+    if isinstance(value, np.ndarray):
+        return value
+    kind = type(value).__name__
+    why = f"is a {kind}, but must be a NumPy array, as the input is."
+    raise _errors.refusal(_errors.TypeError, op, name, kind, why)
+
+
+def float_dtype(op: str, name: str, value: Any) -> "np.dtype[Any]":
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+        if dtype.name in FLOAT_NAMES and dtype.isnative:
+            return dtype
+    except TypeError:
+        pass
+    why = f"is {value}, but must be NumPy's float32, float16, bfloat16 or float64."
+    raise _errors.refusal(_errors.TypeError, op, name, str(value), why)
+
+
+def _convert(op: str, name: str, value: ArrayLike) -> NumpyArray:
+    if is_tensor(value):
+        if value.device.type != "cpu":
+            why = f"is on {value.device}, but this call runs on cpu. Put all tensors on one device."
+            raise _errors.refusal(_errors.ValueError, op, name, str(value.device), why)
+        value = value.detach().resolve_neg()
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as cause:
+        why = f"cannot be made an array: {cause}"
+        kind = _errors.TypeError if isinstance(cause, TypeError) else _errors.ValueError
+        raise _errors.refusal(kind, op, name, type(value).__name__, why) from None

@@ -1,0 +1,33 @@
+"""Turns keyword arguments into the plain numbers that the extension takes.
+
+Only their types are checked here. Their ranges are checked once, in C++.
+"""
+
+import operator
+from typing import Any
+
+from logitkit import _errors
+
+
+def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
+    try:
+        whole = value if isinstance(value, int) else operator.index(value)
+    except TypeError:
+        why = f"is {value!r}, but must be an integer."
+        raise _errors.refusal(_errors.TypeError, op, name, value, why) from None
+    if not -(1 << bits - 1) <= whole < 1 << bits - 1:
+        why = f"is {whole}, which does not fit in int{bits}."
+        raise _errors.refusal(_errors.ValueError, op, name, whole, why)
+    return whole + 0  # Turns a bool into an int.
+
+
+def number(op: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    try:
+        if not isinstance(value, (str, bytes)):
+            return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    why = f"is {value!r}, but must be a number."
+    raise _errors.refusal(_errors.TypeError, op, name, value, why)

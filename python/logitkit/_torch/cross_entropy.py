@@ -1,0 +1,218 @@
+"""Cross-entropy for tensors: the registered operators and their autograd."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logitkit import _arrays, _errors, _native
+from logitkit._arrays import ArrayLike
+from logitkit._loss_options import LossOptions
+from logitkit._torch import tensors
+
+# Below this, computing a row's statistics again costs less than saving and loading them.
+_FEWEST_CLASSES_WITH_STATS = 32
+
+# Every operator begins with _Operands and ends with LossOptions.
+_OPERANDS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Scalar? divisor"
+_OPTIONS = (
+    "str op, int? dim, int ignore_index, str reduction, float label_smoothing, float logit_scale, "
+    "float? softcap, float z_loss"
+)
+
+
+class _Operands(NamedTuple):
+    input: Tensor
+    target: Tensor
+    weight: Tensor | None
+    normalizer: Tensor | None
+    divisor: float | None  # The normalizer, if it is a number.
+
+
+def loss(
+    input: Tensor,
+    target: ArrayLike,
+    weight: ArrayLike,
+    normalizer: ArrayLike,
+    options: LossOptions,
+    out_dtype: Any,
+) -> Tensor:
+    operands = _operands(input, target, weight, normalizer, options)
+    dtype = _loss_dtype(input, options, out_dtype)
+    if tensors.can_call_directly(*operands[:4]):
+        result = tensors.empty(input, options.loss_shape(input.shape), dtype)
+        _call(operands, options, result)
+        return result
+    differentiable = torch.is_grad_enabled()
+    for name, constant in ("weight", operands.weight), ("normalizer", operands.normalizer):
+        if differentiable and constant is not None and constant.requires_grad:
+            why = "requires a gradient, which is not computed. Detach it."
+            raise _errors.refusal(_errors.ValueError, options.op, name, None, why)
+    saves = differentiable and (input.requires_grad or operands.target.requires_grad)
+    results: tuple[Tensor, Tensor] = _forward(*operands, dtype, saves, *options)
+    return results[0]
+
+
+def loss_and_grad(
+    input: Tensor,
+    target: ArrayLike,
+    weight: ArrayLike,
+    normalizer: ArrayLike,
+    options: LossOptions,
+    out_dtype: Any,
+    upstream: ArrayLike,
+    out: object,
+) -> tuple[Tensor, Tensor]:
+    operands = _operands(input, target, weight, normalizer, options)
+    dtype = _loss_dtype(input, options, out_dtype)
+    seed, factor = _tensor_or_number(options.op, "upstream", upstream, input)
+    with torch.no_grad():
+        grad = None if out is None else tensors.as_output(options.op, "out", out)
+        if not tensors.can_call_directly(*operands[:4], seed, grad):
+            grad = torch.empty_like(input) if grad is None else grad
+            return _fused(*operands, dtype, seed, factor, grad, *options), grad
+        grad = tensors.empty_like(input) if grad is None else grad
+        result = _run_fused(*operands, dtype, seed, factor, grad, *options)
+    # Autograd must learn that values it may have saved are gone.
+    torch.autograd.graph.increment_version(grad)
+    return result, grad
+
+
+def _operands(
+    input: Tensor, target: ArrayLike, weight: ArrayLike, normalizer: ArrayLike, options: LossOptions
+) -> _Operands:
+    op = options.op
+    return _Operands(
+        tensors.checked(op, options.input_name, input),
+        tensors.as_tensor(op, "target", target, input, _arrays.as_ids),
+        None
+        if weight is None
+        else tensors.as_tensor(op, "weight", weight, input, _arrays.as_floats),
+        *(
+            (None, None)
+            if normalizer is None
+            else _tensor_or_number(op, "normalizer", normalizer, input)
+        ),
+    )
+
+
+def _tensor_or_number(
+    op: str, name: str, value: ArrayLike, like: Tensor
+) -> tuple[Tensor | None, float | None]:
+    if isinstance(value, (int, float)):
+        return None, value
+    return tensors.as_tensor(op, name, value, like, _arrays.as_floats), None
+
+
+def _loss_dtype(input: Tensor, options: LossOptions, out_dtype: Any) -> torch.dtype:
+    if out_dtype is not None:
+        return tensors.float_dtype(options.op, "out_dtype", out_dtype)
+    dtype = input.dtype
+    return torch.float32 if dtype.itemsize == 2 and tensors.is_autocasting(input) else dtype
+
+
+def _call(operands: tuple[Any, ...], options: tuple[Any, ...], *outputs: Any) -> None:
+    input, target, weight, normalizer, divisor = operands
+    normalizer = divisor if normalizer is None else normalizer
+    _native.cross_entropy(input, target, weight, normalizer, options, *outputs)
+
+
+def _forward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    input, _, _, _, _, dtype, saves, *rest = arguments
+    options = LossOptions(*rest)
+    positions = math.prod(options.positions(input.shape))
+    saves = saves and input.numel() >= positions * _FEWEST_CLASSES_WITH_STATS
+    real = torch.float64 if input.dtype == torch.float64 else torch.float32
+    stats = tensors.empty(input, (_native.cross_entropy_stats if saves else 0, positions), real)
+    return tensors.empty(input, options.loss_shape(input.shape), dtype), stats
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    result, stats = _forward_outputs(*arguments)
+    _call(arguments[:5], arguments[7:], result, stats if len(stats) else None)
+    return result, stats
+
+
+def _backward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    input, target, _, _, _, _, _, for_input, for_target, *_ = arguments
+    return (
+        tensors.empty_like(input) if for_input else input.new_empty(0),
+        tensors.empty_like(target) if for_target else input.new_empty(0),
+    )
+
+
+def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    stats, upstream, for_input, for_target = arguments[5:9]
+    grads = _backward_outputs(*arguments)
+    wanted = grads[0] if for_input else None, grads[1] if for_target else None
+    _call(arguments[:5], arguments[9:], None, stats if len(stats) else None, upstream, *wanted)
+    return grads
+
+
+def _fused_output(*arguments: Any) -> Tensor:
+    input, dtype = arguments[0], arguments[5]
+    return tensors.empty(input, LossOptions(*arguments[9:]).loss_shape(input.shape), dtype)
+
+
+def _run_fused(*arguments: Any) -> Tensor:
+    seed, factor, grad = arguments[6:9]
+    result = _fused_output(*arguments)
+    _call(arguments[:5], arguments[9:], result, None, factor if seed is None else seed, grad)
+    return result
+
+
+def _define(name: str, run: Any, fake: Any, middle: str, returns: str, *mutates: str) -> Any:
+    schema = f"({_OPERANDS}, {middle}, {_OPTIONS}) -> {returns}"
+    operator = torch.library.custom_op(
+        f"logitkit::{name}", run, mutates_args=mutates, schema=schema
+    )
+    operator.register_fake(fake)
+    return operator
+
+
+_forward = _define(
+    "cross_entropy",
+    _run_forward,
+    _forward_outputs,
+    "ScalarType dtype, bool saves",
+    "(Tensor, Tensor)",
+)
+_backward = _define(
+    "cross_entropy_backward",
+    _run_backward,
+    _backward_outputs,
+    "Tensor stats, Tensor upstream, bool for_input, bool for_target",
+    "(Tensor, Tensor)",
+)
+_fused = _define(
+    "cross_entropy_with_grad",
+    _run_fused,
+    _fused_output,
+    "ScalarType dtype, Tensor? upstream, Scalar? factor, Tensor(a!) grad",
+    "Tensor",
+    "grad",
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    # The gradient is computed only in backward, when the loss scale is known: stored now, in
+    # float16, most of it would round to zero.
+    ctx.save_for_backward(*inputs[:4], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.divisor, ctx.options = inputs[4], inputs[7:]
+
+
+def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *operands, stats = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[:2]
+    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if upstream is not None:
+        grads = _backward(*operands, ctx.divisor, stats, upstream, *wanted, *ctx.options)
+        results[:2] = [grad if wants else None for grad, wants in zip(grads, wanted, strict=True)]
+    return tuple(results)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+tensors.refuse_double_backward(_backward, "cross_entropy")

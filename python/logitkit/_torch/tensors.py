@@ -1,0 +1,122 @@
+"""Accepts and allocates torch tensors. torch.compile traces through the accepting half."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from logitkit import _arrays, _errors, _native
+from logitkit._arrays import ArrayLike, NumpyArray
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Two huge pages: a smaller tensor need not contain a whole one.
+_SMALLEST_ADVISED_BYTES = 4 << 20
+
+
+def checked(op: str, name: str, tensor: Tensor) -> Tensor:
+    """`tensor`, if it is dense memory on a device that we serve."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
+        raise _errors.refusal(_errors.ValueError, op, name, str(tensor.device), why)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout)
+        raise _errors.refusal(_errors.TypeError, op, name, kind, f"is {kind}, but must be dense.")
+    return tensor
+
+
+def as_tensor(
+    op: str,
+    name: str,
+    value: ArrayLike,
+    like: Tensor,
+    convert: Callable[[str, str, ArrayLike], NumpyArray] = _arrays.as_array,
+) -> Tensor:
+    """A tensor stays on its device. Anything else goes through `convert` to that of `like`."""
+    if isinstance(value, Tensor):
+        return checked(op, name, value)
+    if torch.compiler.is_compiling():
+        return torch.as_tensor(value, device=like.device)
+    array = convert(op, name, value)
+    try:
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16).to(like.device)
+        return torch.from_numpy(array.copy()).to(like.device)
+    except TypeError:
+        why = f"has the dtype {array.dtype}, which logitkit does not read."
+        raise _errors.refusal(_errors.TypeError, op, name, str(array.dtype), why) from None
+
+
+def as_output(op: str, name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        kind = type(value).__name__
+        why = f"is a {kind}, but must be a tensor, as the input is."
+        raise _errors.refusal(_errors.TypeError, op, name, kind, why)
+    return checked(op, name, value)
+
+
+def float_dtype(op: str, name: str, value: Any) -> torch.dtype:
+    if isinstance(value, torch.dtype) and value in _FLOATS:
+        return value
+    why = f"is {value}, but must be torch's float32, float16, bfloat16 or float64."
+    raise _errors.refusal(_errors.TypeError, op, name, str(value), why)
+
+
+def is_autocasting(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+
+
+def can_call_directly(*tensors: Tensor | None) -> bool:
+    """Whether a call may skip torch's dispatcher, which costs several small calls' time.
+
+    The registered operator serves autograd, torch.compile, tracing and tensor subclasses. It also
+    resolves lazy negation and conjugation, which DLPack would drop.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or (tensor.requires_grad and torch.is_grad_enabled())
+            or tensor.is_neg()
+            or tensor.is_conj()
+        ):
+            return False
+    return True
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A dense row-major output on the device of `like`."""
+    return _advised(like.new_empty(shape, dtype=dtype))
+
+
+def empty_like(like: Tensor) -> Tensor:
+    """An output with the shape, dtype and order of axes of `like`."""
+    return _advised(torch.empty_like(like))
+
+
+def workspace(size: int, device_index: int) -> Tensor:
+    """Scratch memory on the current stream. The extension calls this."""
+    return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device_index))
+
+
+def refuse_double_backward(operator: Any, op: str) -> None:
+    """Makes differentiating the backward `operator` of `op` an error."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise RuntimeError(f"{op}: double backward is not supported.")
+
+    operator.register_autograd(backward)
+
+
+def _advised(tensor: Tensor) -> Tensor:
+    # A fake tensor has no memory, and perhaps symbolic sizes.
+    if type(tensor) is Tensor and tensor.nbytes >= _SMALLEST_ADVISED_BYTES and tensor.is_cpu:
+        _native.advise_huge_pages(tensor)
+    return tensor

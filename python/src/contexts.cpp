@@ -1,0 +1,142 @@
+#include "contexts.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "arrays.h"
+#include "core/layout.h"
+#include "core/runtime.h"
+#include "module.h"
+#include "torch_threads.h"
+
+namespace logitkit::python {
+namespace {
+
+constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+
+int chosen_threads = 0;  // 0 until set_num_threads. Guarded by Python's lock.
+thread_local bool deferred_checks = false;
+
+struct ThreadContexts {
+  std::optional<Context> cpu;
+  int default_threads = 1;
+  // Never destroyed, because a captured graph may outlive the thread and points at their status.
+  std::map<int, Context*> cuda;
+};
+
+ThreadContexts& thread_contexts() {
+  thread_local ThreadContexts contexts;
+  return contexts;
+}
+
+Allocator torch_allocator(Device device) {
+  const auto held = std::make_shared<std::map<void*, nb::object>>();
+  const auto allocate = [held, device](size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object tensor =
+        nb::module_::import_("logitkit._torch.tensors").attr("workspace")(bytes, device.index);
+    void* memory = read_array("workspace", "memory", tensor).view.data;
+    held->emplace(memory, tensor);
+    return memory;
+  };
+  const auto deallocate = [held](void* memory) {
+    const nb::gil_scoped_acquire locked;
+    held->erase(memory);
+  };
+  return {allocate, deallocate};
+}
+
+Context& cpu_context(bool from_torch) {
+  ThreadContexts& contexts = thread_contexts();
+  if (!contexts.cpu) contexts.default_threads = contexts.cpu.emplace().num_threads();
+  const int host_threads = from_torch ? torch_thread_count() : 0;
+  const int usual = host_threads > 0 ? host_threads : contexts.default_threads;
+  const int threads = chosen_threads > 0 ? chosen_threads : usual;
+  Executor& executor = runtime_of(*contexts.cpu).executor;
+  executor.set_num_threads(threads);
+  executor.set_host_threads(threads <= host_threads ? torch_parallel_for() : nullptr);
+  return *contexts.cpu;
+}
+
+Context& cuda_context(Device device) {
+  auto& contexts = thread_contexts().cuda;
+  if (!contexts.contains(device.index)) {
+    contexts[device.index] = new Context({.device = device, .allocator = torch_allocator(device)});
+  }
+  Context& context = *contexts[device.index];
+  context.set_stream(current_torch_stream(device));
+  return context;
+}
+
+// Every context is cleared, and the first error is raised.
+void check_contexts() {
+  ThreadContexts& contexts = thread_contexts();
+  std::exception_ptr first;
+  const auto check = [&](Context& context) {
+    try {
+      context.check();
+    } catch (...) {
+      if (!first) first = std::current_exception();
+    }
+  };
+  if (contexts.cpu) check(*contexts.cpu);
+  for (const auto& entry : contexts.cuda) {
+    // Calls and graphs may have run on any of the device's streams.
+    nb::module_::import_("torch").attr("cuda").attr("synchronize")(entry.first);
+    check(cuda_context(Device::cuda(entry.first)));
+  }
+  if (first) std::rethrow_exception(first);
+}
+
+// Touching fresh memory in small pages costs more than any kernel that fills it.
+void advise_huge_pages(nb::handle dense_array) {
+#ifdef MADV_HUGEPAGE
+  const View view = read_array("empty", "array", dense_array).view;
+  const auto bytes = static_cast<uintptr_t>(element_count(view.shape) * dtype_size(view.dtype));
+  const uintptr_t skipped = -reinterpret_cast<uintptr_t>(view.data) % kHugePage;
+  if (view.device != Device{} || bytes < skipped + kHugePage) return;
+  madvise(static_cast<char*>(view.data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+nb::dict describe_build() {
+  const Info facts = info();
+  nb::dict fields;
+  fields["version"] = facts.version;
+  fields["simd_target"] = facts.simd_target;
+  fields["simd_targets"] = nb::tuple(nb::cast(facts.simd_targets));
+  fields["num_threads"] = chosen_threads > 0 ? chosen_threads : facts.num_threads;
+  fields["built_with_cuda"] = facts.built_with_cuda;
+  fields["cuda_devices"] = nb::tuple(nb::cast(facts.cuda_devices));
+  return fields;
+}
+
+const Bindings kBindings([](nb::module_& module) {
+  module.attr("version") = LOGITKIT_VERSION;
+  module.def("info", describe_build);
+  module.def("check", check_contexts);
+  module.def("advise_huge_pages", advise_huge_pages);
+  module.def("set_num_threads", [](int threads) {
+    Context().set_num_threads(threads);  // For its check of the number.
+    chosen_threads = threads;
+  });
+  module.def("swap_deferred_checks", [](bool on) { return std::exchange(deferred_checks, on); });
+});
+
+}  // namespace
+
+Context& prepare_context(Device device, bool from_torch) {
+  Context& context =
+      device.type == DeviceType::kCuda ? cuda_context(device) : cpu_context(from_torch);
+  context.set_deferred_checks(deferred_checks);
+  return context;
+}
+
+}  // namespace logitkit::python
