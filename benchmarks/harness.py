@@ -1,0 +1,120 @@
+"""Times contenders side by side, and prints their figures as Markdown tables."""
+
+import ctypes
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Job = Callable[[], object]
+
+# A sample is at least this long, so that the clock and the loop do not show.
+_SHORTEST_SAMPLE_SECONDS = 0.004
+
+
+@dataclass(frozen=True)
+class Settings:
+    repeats: int
+    only: str  # A row runs if its name contains this.
+
+    def wants(self, name: str) -> bool:
+        return self.only in name
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: list[Sequence[str]] = field(default_factory=list)
+    note: str = ""
+
+    def add(self, *cells: str) -> None:
+        self.rows.append(cells)
+
+    def markdown(self) -> str:
+        lines = [self.columns, ["---"] * len(self.columns), *self.rows]
+        body = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        return f"### {self.title}\n\n{body}\n" + (f"\n{self.note}\n" if self.note else "")
+
+
+def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str, float]:
+    """Each job's median time in ms. Jobs take turns, so a change in the machine's load hits all."""
+    sample = _cuda_seconds if device == "cuda" else _cpu_seconds
+    calls = {}
+    for name, job in jobs.items():
+        sample(job, 1)
+        calls[name] = max(1, round(_SHORTEST_SAMPLE_SECONDS / sample(job, 1)))
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(repeats):
+        for name, job in jobs.items():
+            if calls[name] > 1:
+                job()  # A short job starts with its data in the cache and its threads awake.
+            times[name].append(sample(job, calls[name]))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def ms(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ratio(numerator: float, denominator: float) -> str:
+    value = numerator / denominator
+    return f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
+
+
+def read_limit(*tensors: Tensor) -> Job:
+    """One pass over the memory of dense CPU tensors, on torch's threads."""
+
+    def job() -> None:
+        for tensor in tensors:
+            native().read_bytes(*_bytes_of(tensor), torch.get_num_threads())
+
+    return job
+
+
+def copy_limits(source: Tensor, out: Tensor) -> dict[str, Job]:
+    """Ways to copy a dense CPU tensor into existing memory. The fastest is the limit."""
+    arguments = ctypes.c_void_p(out.data_ptr()), *_bytes_of(source), torch.get_num_threads()
+    return {
+        "copy by torch": lambda: out.copy_(source),
+        "copy past the cache": lambda: native().stream_bytes(*arguments),
+    }
+
+
+def fastest(times: Mapping[str, float], prefix: str) -> float:
+    return min(value for name, value in times.items() if name.startswith(prefix))
+
+
+@functools.cache
+def native() -> ctypes.CDLL:
+    """The functions of this folder's C++ files."""
+    build = os.environ.get("LOGITKIT_BUILD_DIR", Path(__file__).parents[1] / "build/release")
+    return ctypes.CDLL(f"{build}/benchmarks/liblogitkit_limits.so")
+
+
+def _bytes_of(tensor: Tensor) -> tuple[ctypes.c_void_p, ctypes.c_int64]:
+    return ctypes.c_void_p(tensor.data_ptr()), ctypes.c_int64(tensor.nbytes)
+
+
+def _cpu_seconds(job: Job, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        job()
+    return (time.perf_counter() - start) / calls
+
+
+def _cuda_seconds(job: Job, calls: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(calls):
+        job()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / calls
