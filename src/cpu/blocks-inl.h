@@ -60,74 +60,69 @@ HWY_INLINE Prefetcher prefetch_along(const void* data) { return {data, kPrefetch
 inline constexpr int64_t kShortestStreamedBytes = 512;
 inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
 
-// out[i] = map(in[i]) for the first vector, or less if `count` is.
-template <class In, class Out, class Map>
-HWY_NOINLINE void map_few(const In* in, Out* out, int64_t count, Map map) {
-  constexpr int64_t kN = kLanes<RealOf<In>>;
-  In padded_in[kN] = {};
-  Out padded_out[kN];
-  const auto used = static_cast<size_t>(std::min(count, kN));
-  std::memcpy(padded_in, in, used * sizeof(In));
-  store(map(load(padded_in)), padded_out);
-  std::memcpy(out, padded_out, used * sizeof(Out));
-}
-
-// Maps whole cache lines of output, and returns how many elements that was.
-template <bool kStream, class In, class Out, class Map>
-HWY_INLINE int64_t map_lines(const In* in, Out* out, int64_t count, Prefetcher& ahead,
-                             const Map& map) {
-  constexpr int64_t kPair = 2 * kLanes<RealOf<In>>;
-  constexpr int64_t kStep = std::max<int64_t>(kPair, kCacheLine / sizeof(Out));
+// Writes whole cache lines from `begin`, and returns where it stopped.
+template <bool kStream, class Out, class Produce>
+HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Prefetcher& ahead,
+                               const Produce& produce) {
+  constexpr int64_t kN = kLanes<RealOf<Out>>;
+  constexpr int64_t kStep = std::max<int64_t>(2 * kN, kCacheLine / sizeof(Out));
   Prefetcher local = ahead;
-  int64_t i = 0;
+  int64_t i = begin;
   for (; i + kStep <= count; i += kStep) {
-    local.advance<kStep * sizeof(In)>();
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < kStep; j += kPair) {
-      if constexpr (std::is_same_v<In, Out>) {
-        const auto x = load_shuffled(in + i + j);
-        store_shuffled<kStream>({map(x.first), map(x.second)}, out + i + j);
-      } else {
-        const auto x = load_pair(in + i + j);
-        store_pair<kStream>({map(x.first), map(x.second)}, out + i + j);
-      }
+    local.advance<kStep * sizeof(Out)>();
+#pragma GCC unroll 2
+    for (int64_t j = 0; j < kStep; j += 2 * kN) {
+      store_pair<kStream>({produce(i + j), produce(i + j + kN)}, out + i + j);
     }
   }
   ahead = local;
   return i;
 }
 
-template <class In, class Out, class Map>
-HWY_INLINE void map_cached(const In* in, Out* out, int64_t count, Prefetcher& ahead,
-                           const Map& map) {
-  constexpr int64_t kN = kLanes<RealOf<In>>;
-  if (count < kN) {
-    if (count > 0) map_few(in, out, count, map);
-    return;
+// Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
+// Unless the call streams, it may read what `out` held there.
+template <class Out, class Produce>
+HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Prefetcher& ahead,
+                               const Produce& produce) {
+  constexpr int64_t kN = kLanes<RealOf<Out>>;
+  // Vectors at the edges overlap their neighbours, so this one is read before they are written.
+  const auto last = produce(count - kN);
+  int64_t i = 0;
+  int64_t streamed_to = 0;
+  if (stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes) {
+    // An ordinary store into a line that is streamed would fetch it after all, so the elements
+    // before the first whole line go through a buffer.
+    Out head[std::max<int64_t>(kN, kCacheLine / sizeof(Out))];
+    const size_t head_bytes = -reinterpret_cast<uintptr_t>(out) % kCacheLine;
+    const auto head_count = static_cast<int64_t>(head_bytes / sizeof(Out));
+    for (; i < head_count; i += kN) store(produce(i), head + i);
+    if (head_bytes > 0) std::memcpy(out, head, head_bytes);
+    i = streamed_to = write_lines<true>(out, head_count, count, ahead, produce);
+  } else {
+    i = write_lines<false>(out, 0, count, ahead, produce);
   }
-  // The last vector overlaps the one before, so it is read before `out`, which may be `in`,
-  // changes.
-  const auto last = load(in + count - kN);
-  int64_t i = map_lines<false>(in, out, count, ahead, map);
-  for (; i + kN <= count; i += kN) store(map(load(in + i)), out + i);
-  if (i < count) store(map(last), out + count - kN);
+  for (; i + kN <= count; i += kN) store(produce(i), out + i);
+  if (i == count) return;
+  if (count - kN >= streamed_to) return store(last, out + count - kN);
+  Out tail[kN];
+  store(last, tail);
+  std::memcpy(out + i, tail + kN - (count - i), (count - i) * sizeof(Out));
 }
 
 // out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.
 template <class In, class Out, class Map>
 HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Prefetcher& ahead,
                              const Map& map) {
-  if (stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes) {
-    const auto head =
-        static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(Out));
-    constexpr int64_t kN = kLanes<RealOf<In>>;
-    for (int64_t i = 0; i < head; i += kN) map_few(in + i, out + i, head - i, map);
-    const int64_t done = head + map_lines<true>(in + head, out + head, count - head, ahead, map);
-    in += done;
-    out += done;
-    count -= done;
+  constexpr int64_t kN = kLanes<RealOf<In>>;
+  if (count >= kN) {
+    return write_elements(out, count, stream, ahead,
+                          [&](int64_t i) HWY_ATTR { return map(load(in + i)); });
   }
-  map_cached(in, out, count, ahead, map);
+  In padded_in[kN] = {};
+  Out padded_out[kN];
+  std::copy_n(in, count, padded_in);
+  store(map(load(padded_in)), padded_out);
+  std::copy_n(padded_out, count, out);
 }
 
 struct Unchanged {

@@ -4,6 +4,7 @@
 #include "cpu/cross_entropy.h"
 
 #include <numeric>
+#include <utility>
 
 #include "cpu/dispatch.h"
 #include "cpu/flush_to_zero.h"
@@ -30,6 +31,9 @@ class Schedule {
   Schedule(Runtime& runtime, const Job<Real>& job)
       : runtime_(runtime), job_(job), spans_(job.problem.num_classes, Passes::kSpan) {
     job_.tile_size = Passes::tile_size(job.problem.num_classes);
+    job_.keeps_powers = job.problem.grad.data != nullptr && job.problem.stats_in == nullptr &&
+                        job.problem.target_grad.data == nullptr && !job.rules.map.has_cap() &&
+                        Passes::can_keep_powers(job.problem.num_classes);
     num_tiles_ = ceil_div(job.problem.positions.count, job_.tile_size);
     const int64_t positions = std::min(job_.tile_size, job.problem.positions.count);
     span_cost_ = positions * (job.problem.num_classes + kPositionCost) / spans_.count();
@@ -57,6 +61,7 @@ class Schedule {
   struct Worker {
     Tile<Real> tile;
     Passes passes;
+    Real* spare_kept;  // The last tile's powers, which its gradient may still be written from.
     RowStats<double> merged[kPanelPositions];
   };
 
@@ -65,8 +70,13 @@ class Schedule {
     runtime_.executor.for_each(count, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
       const FlushToZero flush;
       for (int64_t i = begin; i < end; ++i) function(i, workers_[worker]);
+      workers_[worker].passes.finish(job_);
       if (job_.stream) hwy::FlushStream();
     });
+  }
+
+  Real* take_kept() {
+    return job_.keeps_powers ? runtime_.workspace.take<Real>(Passes::kept_size(job_)) : nullptr;
   }
 
   LossTotals sum_totals() const {
@@ -104,8 +114,13 @@ class Schedule {
 
   // A tile's gradient is written while its logits are still in the cache.
   void share_tiles() {
+    for (int i = 0; i < num_workers_; ++i) {
+      workers_[i].tile.kept = take_kept();
+      workers_[i].spare_kept = job_.stream ? take_kept() : workers_[i].tile.kept;
+    }
     for_each(num_tiles_, span_cost_ * spans_.count(), [&](int64_t t, Worker& worker) HWY_ATTR {
       Tile<Real>& tile = worker.tile;
+      std::swap(tile.kept, worker.spare_kept);
       totals_[t] = open_tile(job_, t, tile);
       if (job_.problem.stats_in != nullptr) {
         load_saved_stats(job_.problem, tile);
@@ -127,7 +142,10 @@ class Schedule {
     const int64_t spans = spans_.count();
     auto* tiles = runtime_.workspace.take<Tile<Real>>(num_tiles_);
     const FlushToZero flush;
-    for (int64_t t = 0; t < num_tiles_; ++t) totals_[t] = open_tile(job_, t, tiles[t]);
+    for (int64_t t = 0; t < num_tiles_; ++t) {
+      totals_[t] = open_tile(job_, t, tiles[t]);
+      tiles[t].kept = take_kept();
+    }
     if (job_.problem.stats_in != nullptr) {
       for (int64_t t = 0; t < num_tiles_; ++t) load_saved_stats(job_.problem, tiles[t]);
     } else {

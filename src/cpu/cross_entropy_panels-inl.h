@@ -22,13 +22,24 @@ class PanelPasses {
 
   static int64_t tile_size(int64_t /*num_classes*/) { return kPanelPositions; }
 
+  // The powers stay in the worker's own panel, so it must hold whole rows.
+  static bool can_keep_powers(int64_t num_classes) {
+    return Pieces(num_classes, kSpan).count() == 1;
+  }
+  static int64_t kept_size(const Job<Real>& /*job*/) { return 0; }
+
   void prepare(const Job<Real>& /*job*/) { loaded_ = {-1, -1}; }
 
   void gather_stats(const Job<Real>& job, const Tile<Real>& tile, int64_t begin, int64_t count,
                     PanelStats<Real>& stats) {
     load_panels(job, tile, begin, count);
     const Real* keys = job.rules.map.has_cap() ? write_keys(job, tile, count) : logits_;
-    panel_stats(keys, count, tile.size, job.rules.map, next_panel(job, tile, begin, count), stats);
+    const NextPanel next = next_panel(job, tile, begin, count);
+    if (job.keeps_powers) {
+      panel_stats(keys, count, tile.size, job.rules.map, next, stats, +result_);
+    } else {
+      panel_stats(keys, count, tile.size, job.rules.map, next, stats);
+    }
     if (job.problem.has_spread()) {
       add_spread(job, tile, begin, count, keys, stats);
     } else {
@@ -49,6 +60,8 @@ class PanelPasses {
       store_result(job, tile, problem.grad, Problem::kGrad, begin, count);
     }
   }
+
+  void finish(const Job<Real>& /*job*/) {}
 
  private:
   static constexpr int64_t kN = kLanes<Real>;
@@ -98,7 +111,7 @@ class PanelPasses {
     // Short rows lie side by side, so there the classes share out the rows of one vector.
     return {static_cast<const char*>(problem.logits.data) + offset * size,
             problem.positions.inner_stride(Problem::kLogits) * size,
-            class_stride * size * (class_stride == 1 ? kN : 1)};
+            class_stride * size * (class_stride == 1 ? 2 * kN : 1)};
   }
 
   const Real* write_keys(const Job<Real>& job, const Tile<Real>& tile, int64_t count) {
@@ -138,23 +151,45 @@ class PanelPasses {
     }
   }
 
-  void find_gradients(const Job<Real>& job, const Tile<Real>& tile, int64_t begin, int64_t count) {
-    const VectorRules<Real> rules(job.rules);
-    const bool soft = job.problem.is_soft();
-    const NextPanel next = next_panel(job, tile, begin, count);
-    const int64_t size = tile.size;
-    for (int64_t p = 0; p < size; p += kN) {
+  // result_ = gradient_at(class, position, factors), or 0 at an ignored position.
+  template <class GradientAt>
+  HWY_INLINE void fill_gradients(const Tile<Real>& tile, int64_t count,
+                                 const GradientAt& gradient_at) {
+    for (int64_t p = 0, size = tile.size; p < size; p += kN) {
       const typename VectorRules<Real>::Factors factors{
           load(tile.stats.max + p), load(tile.exp_factor + p), load(tile.upstream + p)};
       const auto ignored = hn::Eq(load(tile.counts + p), splat(Real{0}));
       for (int64_t c = 0, at = p; c < count; ++c, at += kPanelPitch) {
-        prefetch(next.base, p * next.position_stride + c * next.class_stride);
-        const auto mass =
-            rules.spread_mass(splat(weight_of(job, begin + c)), probabilities_at(soft, at));
-        store(hn::IfThenZeroElse(ignored, rules.gradient(load(logits_ + at), mass, factors)),
-              result_ + at);
+        store(hn::IfThenZeroElse(ignored, gradient_at(c, p, factors)), result_ + at);
       }
     }
+  }
+
+  void find_gradients(const Job<Real>& job, const Tile<Real>& tile, int64_t begin, int64_t count) {
+    using Factors = typename VectorRules<Real>::Factors;
+    const VectorRules<Real> rules(job.rules);
+    const bool soft = job.problem.is_soft();
+    const Real* weights = job.weights;
+    const auto mass = [&](int64_t c, int64_t p) HWY_ATTR {
+      return rules.spread_mass(splat(weights != nullptr ? weights[begin + c] : 1),
+                               probabilities_at(soft, c * kPanelPitch + p));
+    };
+    if (!job.keeps_powers) {
+      const NextPanel next = next_panel(job, tile, begin, count);
+      fill_gradients(tile, count, [&](int64_t c, int64_t p, const Factors& at) HWY_ATTR {
+        prefetch(next.base, p * next.position_stride + c * next.class_stride);
+        return rules.gradient(load(logits_ + c * kPanelPitch + p), mass(c, p), at);
+      });
+    } else if (job.problem.has_spread()) {
+      fill_gradients(tile, count, [&](int64_t c, int64_t p, const Factors& at) HWY_ATTR {
+        return rules.gradient_from_power(load(result_ + c * kPanelPitch + p), mass(c, p), at);
+      });
+    } else {
+      fill_gradients(tile, count, [&](int64_t c, int64_t p, const Factors& at) HWY_ATTR {
+        return at.exp_factor * load(result_ + c * kPanelPitch + p);
+      });
+    }
+    const int64_t size = tile.size;
     for (int64_t p = 0; p < size; ++p) {
       // A target outside the span goes to the spare row after it, which spares a branch.
       const auto c = std::min<uint64_t>(tile.ids[p] - begin, count);

@@ -26,6 +26,8 @@ struct Job {
   const Real* weights;  // Dense, or null for all ones.
   double gradient_scale;
   bool stream;
+  // Whether the first pass keeps its exponentials, so that the gradient only has to scale them.
+  bool keeps_powers;
   int64_t tile_size;
 };
 
@@ -59,6 +61,7 @@ struct Tile {
   int64_t num_runs;
   int64_t first;
   int64_t size;
+  Real* kept;  // Workspace for the exponentials of long rows.
 
   std::span<const Run> runs() const { return {run_list, static_cast<size_t>(num_runs)}; }
 
@@ -298,17 +301,18 @@ class VectorRules {
 
   HWY_INLINE V key(V logit) const { return has_cap_ ? cap_(logit).key : logit; }
 
+  // `power` is exp(key - max).
+  static HWY_INLINE V gradient_from_power(V power, V mass, const Factors& at) {
+    return hn::NegMulAdd(at.upstream, mass, at.exp_factor * power);
+  }
+
   HWY_INLINE V gradient(V logit, V mass, const Factors& at) const {
-    if (!has_cap_) return uncapped_gradient(logit, mass, at);
+    if (!has_cap_) return gradient_from_power(exp_(logit - at.max), mass, at);
     const auto capped = cap_(logit);
-    return uncapped_gradient(capped.key, mass, at) * capped.derivative;
+    return gradient_from_power(exp_(capped.key - at.max), mass, at) * capped.derivative;
   }
 
  private:
-  HWY_INLINE V uncapped_gradient(V key, V mass, const Factors& at) const {
-    return hn::NegMulAdd(at.upstream, mass, at.exp_factor * exp_(key - at.max));
-  }
-
   V kept_;
   V uniform_;
   Exp2<Real> exp_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <type_traits>
 
 #include "core/simd_target.h"
 
@@ -20,7 +21,8 @@ namespace logitkit::cpu {
 
 // `copies` are in SimdTarget's order. One is null if the compiler's flags already imply a better.
 template <class Kernel>
-Kernel choose_kernel(SimdTarget target, Kernel baseline, std::initializer_list<Kernel> copies) {
+Kernel choose_kernel(SimdTarget target, Kernel baseline,
+                     std::initializer_list<std::type_identity_t<Kernel>> copies) {
   for (const Kernel* copy = copies.begin() + static_cast<int>(target); copy < copies.end();
        ++copy) {
     if (*copy != nullptr) return *copy;

@@ -57,15 +57,20 @@ class Exp2 {
   HWY_INLINE explicit Exp2(Real rate)
       : rate_(splat(rate)), floor_(splat(-kExponentBias<Real> / rate)) {}
 
-  HWY_INLINE V operator()(V x) const {
+  // The result is their product, which a sum can take in one fused operation.
+  struct Factors {
+    V whole_power;
+    V fraction_power;
+  };
+
+  HWY_INLINE Factors factors(V x) const {
     const Parts parts = split(x);
-    return fraction_power(parts.fraction) * parts.whole_power;
+    return {parts.whole_power, fraction_power(parts.fraction)};
   }
 
-  // sum + (*this)(x), one operation cheaper.
-  HWY_INLINE V add_to(V sum, V x) const {
-    const Parts parts = split(x);
-    return hn::MulAdd(fraction_power(parts.fraction), parts.whole_power, sum);
+  HWY_INLINE V operator()(V x) const {
+    const Factors power = factors(x);
+    return power.fraction_power * power.whole_power;
   }
 
   struct WithMinusOne {

@@ -37,39 +37,72 @@ struct Patch {
   Strip<Void> flat() const { return {positions.data, positions.dtype, positions.offset, 1}; }
 };
 
-// With a constant width the compiler turns these loops into vector shuffles.
-template <class Function>
-HWY_INLINE void with_constant_width(int64_t width, const Function& function) {
-  switch (width) {
-    case 2:
-      return function(std::integral_constant<int64_t, 2>());
-    case 3:
-      return function(std::integral_constant<int64_t, 3>());
-    case 4:
-      return function(std::integral_constant<int64_t, 4>());
-    case 8:
-      return function(std::integral_constant<int64_t, 8>());
-    default:
-      return function(width);
+// to[c * to_pitch + r] = from[r * from_pitch + c]. With constant sizes and pitches the compiler
+// turns it into vector shuffles.
+template <class Real, class Rows, class Columns, class FromPitch, class ToPitch>
+HWY_INLINE void transpose_elements(const Real* HWY_RESTRICT from, FromPitch from_pitch, Rows rows,
+                                   Columns columns, Real* HWY_RESTRICT to, ToPitch to_pitch) {
+  if constexpr (std::is_integral_v<Rows>) {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t c = 0; c < columns; ++c) to[c * to_pitch + r] = from[r * from_pitch + c];
+    }
+  } else {
+    for (int64_t c = 0; c < columns; ++c) {
+      for (int64_t r = 0; r < rows; ++r) to[c * to_pitch + r] = from[r * from_pitch + c];
+    }
   }
 }
 
-template <class Real, class Width>
-void rows_to_panel(const Real* HWY_RESTRICT rows, int64_t count, Width width,
-                   Real* HWY_RESTRICT panel) {
-#pragma GCC ivdep
-  for (int64_t p = 0; p < count; ++p) {
-    for (int64_t c = 0; c < width; ++c) panel[c * kPanelPitch + p] = rows[p * width + c];
+// The same in squares of 4 by 4. The last square in each direction may overlap the one before.
+template <class Real>
+HWY_NOINLINE void transpose(const Real* from, int64_t from_pitch, int64_t rows, int64_t columns,
+                            Real* to, int64_t to_pitch) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (sizeof(Real) == 4) {
+    const hn::FixedTag<Real, 4> d;
+    for (int64_t row = 0; row < rows && std::min(rows, columns) >= 4; row += 4) {
+      const int64_t r = std::min(row, rows - 4);
+      for (int64_t column = 0; column < columns; column += 4) {
+        const int64_t c = std::min(column, columns - 4);
+        const Real* in = from + r * from_pitch + c;
+        Real* out = to + c * to_pitch + r;
+        const auto in0 = hn::LoadU(d, in);
+        const auto in1 = hn::LoadU(d, in + from_pitch);
+        const auto in2 = hn::LoadU(d, in + 2 * from_pitch);
+        const auto in3 = hn::LoadU(d, in + 3 * from_pitch);
+        const auto low02 = hn::InterleaveLower(d, in0, in2);
+        const auto low13 = hn::InterleaveLower(d, in1, in3);
+        const auto high02 = hn::InterleaveUpper(d, in0, in2);
+        const auto high13 = hn::InterleaveUpper(d, in1, in3);
+        hn::StoreU(hn::InterleaveLower(d, low02, low13), d, out);
+        hn::StoreU(hn::InterleaveUpper(d, low02, low13), d, out + to_pitch);
+        hn::StoreU(hn::InterleaveLower(d, high02, high13), d, out + 2 * to_pitch);
+        hn::StoreU(hn::InterleaveUpper(d, high02, high13), d, out + 3 * to_pitch);
+      }
+    }
+    if (std::min(rows, columns) >= 4) return;
   }
+#endif
+  transpose_elements(from, from_pitch, rows, columns, to, to_pitch);
 }
 
-template <class Real, class Width>
-void panel_to_rows(const Real* HWY_RESTRICT panel, int64_t count, Width width,
-                   Real* HWY_RESTRICT rows) {
-#pragma GCC ivdep
-  for (int64_t p = 0; p < count; ++p) {
-    for (int64_t c = 0; c < width; ++c) rows[p * width + c] = panel[c * kPanelPitch + p];
-  }
+template <int64_t kValue>
+inline constexpr std::integral_constant<int64_t, kValue> kConstant{};
+
+template <class Real>
+void rows_to_panel(const Real* rows, int64_t count, int64_t width, Real* panel) {
+  constexpr auto kPitch = kConstant<kPanelPitch>;
+  if (width == 2) return transpose_elements(rows, kConstant<2>, count, kConstant<2>, panel, kPitch);
+  if (width == 3) return transpose_elements(rows, kConstant<3>, count, kConstant<3>, panel, kPitch);
+  transpose(rows, width, count, width, panel, kPanelPitch);
+}
+
+template <class Real>
+void panel_to_rows(const Real* panel, int64_t count, int64_t width, Real* rows) {
+  constexpr auto kPitch = kConstant<kPanelPitch>;
+  if (width == 2) return transpose_elements(panel, kPitch, kConstant<2>, count, rows, kConstant<2>);
+  if (width == 3) return transpose_elements(panel, kPitch, kConstant<3>, count, rows, kConstant<3>);
+  transpose(panel, kPanelPitch, width, count, rows, width);
 }
 
 // `staging` holds kPanelPositions * kShortestRow numbers.
@@ -77,9 +110,7 @@ template <class Real>
 void load_panel(const Patch<const void>& from, Real* panel, Real* staging) {
   if (from.is_packed()) {
     const Real* rows = load_block(from.flat(), from.num_positions * from.num_classes, staging);
-    with_constant_width(from.num_classes, [&](auto width) HWY_ATTR {
-      rows_to_panel(rows, from.num_positions, width, panel);
-    });
+    rows_to_panel(rows, from.num_positions, from.num_classes, panel);
     return;
   }
   for (int64_t c = 0; c < from.num_classes; ++c) {
@@ -90,9 +121,7 @@ void load_panel(const Patch<const void>& from, Real* panel, Real* staging) {
 template <class Real>
 void store_panel(const Real* panel, const Patch<void>& to, Real* staging, bool stream) {
   if (to.is_packed()) {
-    with_constant_width(to.num_classes, [&](auto width) HWY_ATTR {
-      panel_to_rows(panel, to.num_positions, width, staging);
-    });
+    panel_to_rows(panel, to.num_positions, to.num_classes, staging);
     store_block(staging, to.num_positions * to.num_classes, to.flat(), stream);
     return;
   }

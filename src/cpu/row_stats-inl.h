@@ -47,74 +47,120 @@ HWY_INLINE auto last_lanes(int64_t remainder) {
   return hn::Not(hn::FirstN(Tag<Real>(), static_cast<size_t>(kLanes<Real> - remainder)));
 }
 
-// Unspecified if an element is NaN. `count` is at least one vector.
+// Halves order as sign and magnitude, so integer operations find their maximum with no conversion.
+template <class T>
+HWY_INLINE float largest_half(const T* keys, int64_t count) {
+  constexpr int64_t kN = kLanes<int16_t>;
+  const auto* bits = reinterpret_cast<const int16_t*>(keys);
+  auto high = hn::LoadU(Tag<int16_t>(), bits + count - kN);
+  auto low = high;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count - kN; i += kN) {
+    const auto v = hn::LoadU(Tag<int16_t>(), bits + i);
+    high = hn::Max(high, v);
+    low = hn::Min(low, v);
+  }
+  // Among negative numbers alone, the largest has the lowest bits.
+  const int16_t top = max_of_lanes(high);
+  return widen(T{static_cast<uint16_t>(top >= 0 ? top : ~max_of_lanes(hn::Not(low)))});
+}
+
+// Unspecified if an element is NaN. `count` is at least kShortestRow.
 template <class T>
 HWY_INLINE RealOf<T> block_max(const T* keys, int64_t count) {
-  constexpr int64_t kN = kLanes<RealOf<T>>;
-  auto a = load(keys + count - kN);
-  auto b = a;
-  int64_t i = 0;
-  for (; i + 4 * kN <= count; i += 4 * kN) {
-    const auto x = load_shuffled(keys + i);
-    const auto y = load_shuffled(keys + i + 2 * kN);
-    a = hn::Max(a, hn::Max(x.first, x.second));
-    b = hn::Max(b, hn::Max(y.first, y.second));
+  if constexpr (sizeof(T) == 2) {
+    return largest_half(keys, count);
+  } else {
+    constexpr int64_t kN = kLanes<T>;
+    auto a = load(keys + count - kN);
+    auto b = a;
+    int64_t i = 0;
+    for (; i + 4 * kN <= count; i += 4 * kN) {
+      a = hn::Max(a, hn::Max(load(keys + i), load(keys + i + kN)));
+      b = hn::Max(b, hn::Max(load(keys + i + 2 * kN), load(keys + i + 3 * kN)));
+    }
+    for (; i + kN <= count; i += kN) a = hn::Max(a, load(keys + i));
+    return max_of_lanes(hn::Max(a, b));
   }
-  for (; i + kN <= count; i += kN) a = hn::Max(a, load(keys + i));
-  return max_of_lanes(hn::Max(a, b));
 }
 
 // Sums exp(key - max) in each lane. With kCountTies, keys equal to the maximum are counted apart,
 // so that their ones do not round the small terms away.
 template <class Real, bool kCountTies>
 struct ExpSum {
+  using Count = hwy::MakeSigned<Real>;
+
   Vec<Real> sum;
-  Vec<Real> ties;
+  Vec<Count> ties;
 
   // Written out because GCC compiles an implicit constructor without the target's instructions.
-  HWY_INLINE ExpSum() : sum(splat(Real{0})), ties(sum) {}
+  HWY_INLINE ExpSum() : sum(splat(Real{0})), ties(splat(Count{0})) {}
 
-  HWY_INLINE void add(Vec<Real> below_max, const Exp2<Real>& exp) {
+  // Returns the exponential, which costs nothing if it is not used.
+  HWY_INLINE Vec<Real> add(Vec<Real> below_max, const Exp2<Real>& exp) {
+    const auto power = exp.factors(below_max);
+    auto counted = power.whole_power;
     if constexpr (kCountTies) {
-      const auto tie = hn::Eq(below_max, hn::Zero(Tag<Real>()));
-      sum = sum + hn::IfThenZeroElse(tie, exp(below_max));
-      ties = ties + hn::IfThenElseZero(tie, splat(Real{1}));
-    } else {
-      sum = exp.add_to(sum, below_max);
+      // As integers, to spare the units that multiply. The maximum less itself is never -0.
+      const auto tie = hn::Eq(lanes_as<Count>(below_max), splat(Count{0}));
+      counted = lanes_as<Real>(hn::IfThenZeroElse(tie, lanes_as<Count>(counted)));
+      ties = ties - hn::VecFromMask(Tag<Count>(), tie);
     }
+    sum = hn::MulAdd(power.fraction_power, counted, sum);
+    return power.fraction_power * power.whole_power;
+  }
+
+  HWY_INLINE Vec<Real> tie_counts() const {
+    const auto rounder = splat(kRounder<Real>);
+    return lanes_as<Real>(lanes_as<Count>(rounder) + ties) - rounder;
   }
 };
 
-// The block's sum of exp(key - max), less 1 if it holds the maximum.
-template <bool kHoldsMax, class T, class Real = RealOf<T>>
-HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Real>& exp,
-                           Prefetcher& ahead) {
+// In place of an array for the exponentials, when the caller does not want them.
+inline constexpr std::nullptr_t kDiscard = nullptr;
+
+struct NoChore {
+  HWY_INLINE void operator()() const {}
+};
+
+// The block's sum of exp(key - max), less 1 if it holds the maximum. Each term goes to `powers`.
+// `chore()` is called for every four vectors.
+template <bool kHoldsMax, class T, class Real = RealOf<T>, class Powers = std::nullptr_t,
+          class Chore = NoChore>
+HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Real> exp,
+                           Prefetcher& ahead, Powers powers = kDiscard, Chore&& chore = {}) {
   constexpr int64_t kN = kLanes<Real>;
+  constexpr bool kKeeps = std::is_pointer_v<Powers>;
   const auto reference = splat(max);
-  ExpSum<Real, kHoldsMax> a;
-  ExpSum<Real, kHoldsMax> b;
+  const auto keep = [&](Vec<Real> power, int64_t i) HWY_ATTR {
+    if constexpr (kKeeps) store(power, powers + i);
+  };
+  ExpSum<Real, kHoldsMax> total;
+  if (const int64_t remainder = count % kN; remainder != 0) {
+    // First, because what it keeps for the lanes that repeat is wrong and must be overwritten.
+    const auto last = load(keys + count - kN) - reference;
+    const auto fresh = hn::IfThenElse(last_lanes<Real>(remainder), last, splat(-infinity<Real>()));
+    keep(total.add(fresh, exp), count - kN);
+  }
   Prefetcher local = ahead;
   int64_t i = 0;
   for (; i + 4 * kN <= count; i += 4 * kN) {
     local.advance<4 * kN * sizeof(T)>();
-    const auto x = load_shuffled(keys + i);
-    const auto y = load_shuffled(keys + i + 2 * kN);
-    a.add(x.first - reference, exp);
-    b.add(x.second - reference, exp);
-    a.add(y.first - reference, exp);
-    b.add(y.second - reference, exp);
+    chore();
+#pragma GCC unroll 2
+    for (int64_t j = i; j < i + 4 * kN; j += 2 * kN) {
+      const auto x = load_pair(keys + j);
+      keep(total.add(x.first - reference, exp), j);
+      keep(total.add(x.second - reference, exp), j + kN);
+    }
   }
   for (; i + kN <= count; i += kN) {
     local.advance<kN * sizeof(T)>();
-    a.add(load(keys + i) - reference, exp);
-  }
-  if (i < count) {
-    const auto last = load(keys + count - kN) - reference;
-    b.add(hn::IfThenElse(last_lanes<Real>(count - i), last, splat(-infinity<Real>())), exp);
+    keep(total.add(load(keys + i) - reference, exp), i);
   }
   ahead = local;
-  const Real sum = sum_of_lanes(a.sum + b.sum);
-  return kHoldsMax ? sum + (sum_of_lanes(a.ties + b.ties) - 1) : sum;
+  const Real sum = sum_of_lanes(total.sum);
+  return kHoldsMax ? sum + static_cast<Real>(sum_of_lanes(total.ties) - 1) : sum;
 }
 
 // Gathers a row's statistics block by block, in double so that no width loses accuracy.
@@ -124,18 +170,19 @@ class RowScanner {
   HWY_INLINE explicit RowScanner(const LogitMap<Real>& map)
       : exp_(map.slope_log2), slope_(map.slope) {}
 
-  // `count` is at least one vector.
-  template <class T>
-  HWY_INLINE void add_block(const T* keys, int64_t count, Prefetcher& ahead) {
+  // `count` is at least kShortestRow. `powers` receives exp(key - reference()) for each key.
+  template <class T, class Powers = std::nullptr_t, class Chore = NoChore>
+  HWY_INLINE void add_block(const T* keys, int64_t count, Prefetcher& ahead,
+                            Powers powers = kDiscard, Chore&& chore = {}) {
     const Real max = block_max(keys, count);
     if (max > stats_.max) {
       // Nothing but NaN or a spread target can be behind a maximum of -inf.
       const bool first = stats_.max == -infinity<double>() && stats_.mass == 0;
       if (!first) stats_ = seen_from<double>(max, stats_, slope_);
       stats_.max = max;
-      stats_.rest += block_rest<true>(keys, count, max, exp_, ahead);
+      stats_.rest += block_rest<true>(keys, count, max, exp_, ahead, powers, chore);
     } else {
-      stats_.rest += block_rest<false>(keys, count, reference(), exp_, ahead);
+      stats_.rest += block_rest<false>(keys, count, reference(), exp_, ahead, powers, chore);
     }
   }
 
@@ -196,22 +243,45 @@ struct NextPanel {
   int64_t class_stride = 0;
 };
 
-// Fills in `max` and `rest`. Like all panel loops it runs on to the end of the last vector.
-template <class Real>
+// Fills in `max` and `rest`, and the panel `powers` with exp(key - max). Like all panel loops it
+// runs on to the end of the last vector.
+template <class Real, class Powers = std::nullptr_t>
 void panel_stats(const Real* keys, int64_t num_classes, int64_t num_positions,
-                 const LogitMap<Real>& map, NextPanel next, PanelStats<Real>& stats) {
-  const Exp2<Real> exp(map.slope_log2);
-  for (int64_t p = 0; p < num_positions; p += kLanes<Real>) {
-    auto max = load(keys + p);
-    for (int64_t c = 1; c < num_classes; ++c) max = hn::Max(max, load(keys + c * kPanelPitch + p));
-    const auto reference = reference_keys(max);
-    ExpSum<Real, true> total;
-    for (int64_t c = 0; c < num_classes; ++c) {
-      prefetch(next.base, p * next.position_stride + c * next.class_stride);
-      total.add(load(keys + c * kPanelPitch + p) - reference, exp);
+                 const LogitMap<Real>& map, NextPanel next, PanelStats<Real>& stats,
+                 Powers powers = kDiscard) {
+  constexpr int64_t kN = kLanes<Real>;
+  static_assert(kPanelPositions % (4 * kN) == 0);
+  // Four vectors at a time, since each maximum waits for the one before.
+  for (int64_t p = 0; p < num_positions; p += 4 * kN) {
+    auto low = load_pair(keys + p);
+    auto high = load_pair(keys + p + 2 * kN);
+    for (int64_t c = 1; c < num_classes; ++c) {
+      const Real* row = keys + c * kPanelPitch + p;
+      low = {hn::Max(low.first, load(row)), hn::Max(low.second, load(row + kN))};
+      high = {hn::Max(high.first, load(row + 2 * kN)), hn::Max(high.second, load(row + 3 * kN))};
     }
-    store(max, stats.max + p);
-    store(total.sum + hn::Max(total.ties - splat(Real{1}), splat(Real{0})), stats.rest + p);
+    store_pair<false>(low, stats.max + p);
+    store_pair<false>(high, stats.max + p + 2 * kN);
+  }
+  const Exp2<Real> exp(map.slope_log2);
+  for (int64_t p = 0; p < num_positions; p += 2 * kN) {
+    const auto max = load_pair(stats.max + p);
+    const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
+    ExpSum<Real, true> first;
+    ExpSum<Real, true> second;
+    for (int64_t c = 0, at = p; c < num_classes; ++c, at += kPanelPitch) {
+      for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
+        prefetch(next.base, p * next.position_stride + c * next.class_stride + line * sizeof(Real));
+      }
+      const auto x = load_pair(keys + at);
+      const Pair<Real> power{first.add(x.first - reference.first, exp),
+                             second.add(x.second - reference.second, exp)};
+      if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+    }
+    const auto rest = [](const ExpSum<Real, true>& total) HWY_ATTR {
+      return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));
+    };
+    store_pair<false>({rest(first), rest(second)}, stats.rest + p);
   }
 }
 

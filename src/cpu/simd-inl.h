@@ -77,9 +77,11 @@ HWY_INLINE hn::Vec<Bits> pack(Vec<uint32_t> bits) {
   return hn::DemoteTo(Bits(), lanes_as<int32_t>(bits));
 }
 
-// Rounds to bfloat16 in the upper half of each lane. A NaN survives if its lower half is zero.
+// Rounds to bfloat16 in the upper half of each lane.
 HWY_INLINE Vec<uint32_t> round_upper(Vec<float> v) {
-  const auto bits = lanes_as<uint32_t>(v);
+  // Rounding could carry a NaN's payload into its sign.
+  const auto bits =
+      lanes_as<uint32_t>(hn::IfThenElse(hn::Eq(v, v), v, splat(not_a_number<float>())));
   return bits + splat(0x7FFFU) + hn::And(hn::ShiftRight<16>(bits), splat(1U));
 }
 
@@ -88,8 +90,7 @@ HWY_INLINE Vec<float> decode(BFloat16 /*type*/, hn::Vec<Bits> bits) {
 }
 
 HWY_INLINE hn::Vec<Bits> encode(BFloat16 /*type*/, Vec<float> v) {
-  const auto clean = hn::IfThenElse(hn::Eq(v, v), v, splat(not_a_number<float>()));
-  return pack(hn::ShiftRight<16>(round_upper(clean)));
+  return pack(hn::ShiftRight<16>(round_upper(v)));
 }
 
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || \
@@ -160,11 +161,6 @@ struct Pair {
   Vec<Real> second;
 };
 
-// Whether load_shuffled puts even elements in one vector and odd ones in the other. For bfloat16
-// that takes one operation a vector, and none that crosses lanes.
-template <class T>
-inline constexpr bool kShuffles = std::is_same_v<T, BFloat16>&& HWY_TARGET != HWY_SCALAR;
-
 // A streamed store bypasses the cache. It needs an aligned address, and hwy::FlushStream before
 // another thread reads the memory.
 template <bool kStream, class V>
@@ -191,35 +187,17 @@ HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to) {
     store(pair.first, to);
     store(pair.second, to + 1);
 #else
-    put<kStream>(
-        hn::Combine(Tag<uint16_t>(), half::encode(T{}, pair.second), half::encode(T{}, pair.first)),
-        to);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      put<kStream>(
+          hn::ConcatOdd(Tag<uint16_t>(), lanes_as<uint16_t>(half::round_upper(pair.second)),
+                        lanes_as<uint16_t>(half::round_upper(pair.first))),
+          to);
+    } else {
+      put<kStream>(hn::Combine(Tag<uint16_t>(), half::encode(T{}, pair.second),
+                               half::encode(T{}, pair.first)),
+                   to);
+    }
 #endif
-  }
-}
-
-// load_pair for work in which the order of the elements does not matter.
-template <class T>
-HWY_INLINE Pair<RealOf<T>> load_shuffled(const T* from) {
-  if constexpr (kShuffles<T>) {
-    const auto both = lanes_as<uint32_t>(
-        hn::LoadU(Tag<decltype(from->bits)>(), reinterpret_cast<const uint16_t*>(from)));
-    return {lanes_as<float>(hn::ShiftLeft<16>(both)),
-            lanes_as<float>(hn::And(both, splat(0xFFFF0000U)))};
-  } else {
-    return load_pair(from);
-  }
-}
-
-// Undoes load_shuffled. A NaN must come from the loaded elements or from an invalid operation.
-template <bool kStream, class T>
-HWY_INLINE void store_shuffled(Pair<RealOf<T>> pair, T* to) {
-  if constexpr (kShuffles<T>) {
-    const auto odd = hn::And(half::round_upper(pair.second), splat(0xFFFF0000U));
-    const auto both = hn::Or(hn::ShiftRight<16>(half::round_upper(pair.first)), odd);
-    put<kStream>(lanes_as<decltype(to->bits)>(both), to);
-  } else {
-    store_pair<kStream>(pair, to);
   }
 }
 

@@ -43,7 +43,7 @@ Shape random_shape(Random& random) {
       random.chance(0.4)
           ? 1 + random.below(70)
           : random.pick<int64_t>({2, 3, 4, 8, 100, 129, 160, 300, 513, 1024, 1055, 1056, 2500, 4096,
-                                  4097, 9001, 16415, 16416, 33001});
+                                  4097, 9001, 32799, 32800, 40001});
   int64_t room = std::max<int64_t>(2, std::min<int64_t>(700, 20000 / classes));
   const auto rank = random.pick<int>({1, 2, 2, 2, 3, 3, 4, 8});
   Shape shape{{}, static_cast<int>(random.below(rank))};

@@ -29,7 +29,8 @@ class CrossEntropy : public BackendTest {
     Values grad;
   };
 
-  // Runs the plain, the fused and the two-step form, which must agree to the bit.
+  // Runs the plain, the fused and the two-step form, which must agree: the losses to the bit, and
+  // the gradients but for the rounding of the fused form's rescaled exponentials.
   Result run(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options = {},
              const NumberOrView& upstream = 1.0) {
     Dims positions;
@@ -57,7 +58,7 @@ class CrossEntropy : public BackendTest {
       Tensor grad = fresh(logits.shape());
       cross_entropy_backward(context(), logits, target, stats.input(), upstream, {grad.output()},
                              options);
-      EXPECT_TRUE(all_close(grad.values(), fused_grad.values(), 0));
+      EXPECT_TRUE(all_close(grad.values(), fused_grad.values(), 1e-6));
     }
     return {loss.values(), fused_grad.values()};
   }
@@ -321,25 +322,34 @@ TEST_P(CrossEntropy, CannBenchsPrototypeMeansTheSame) {
 // From this size the CPU writes past its cache, from the first aligned address of each row.
 TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
   if (on_cuda()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
-  constexpr int64_t kWidth = 1031;
-  constexpr int64_t kRows = 8200;
-  Values row(kWidth);
-  for (int64_t c = 0; c < kWidth; ++c) row[c] = 3 * std::sin(c);
-  const Tensor logits = floats(row, {kWidth}, DType::kBFloat16);
-  const Tensor target = ids({5}, {});
-  for (const double smoothing : {0.0, 0.1}) {
-    const CrossEntropyOptions options{.reduction = Reduction::kSum, .label_smoothing = smoothing};
+  struct Form {
+    DType dtype;
+    int64_t width;
+    double smoothing;
+  };
+  for (const Form& form : {Form{DType::kBFloat16, 1031, 0}, Form{DType::kBFloat16, 5003, 0},
+                           Form{DType::kFloat32, 40009, 0}, Form{DType::kFloat64, 2048, 0},
+                           Form{DType::kFloat16, 5003, 0.1}, Form{DType::kFloat32, 21, 0}}) {
+    Values row(form.width);
+    for (int64_t c = 0; c < form.width; ++c) row[c] = 3 * std::sin(c) + std::log1p(c / 3000);
+    const Tensor logits = floats(row, {form.width}, form.dtype);
+    const Tensor target = ids({form.width / 2}, {});
+    const CrossEntropyOptions options{.reduction = Reduction::kSum,
+                                      .label_smoothing = form.smoothing};
     Tensor loss = empty({});
-    Tensor expected = empty({kWidth}, DType::kBFloat16);
-    cross_entropy_with_grad(context(), logits, target, loss, expected, options);
-    std::vector<BFloat16> grad(kRows * kWidth, {0xFFFF});
-    cross_entropy_with_grad(context(),
-                            {logits.input().data, logits.dtype(), {kRows, kWidth}, {0, 1}},
-                            {target.input().data, target.dtype(), {kRows}, {0}}, loss,
-                            view(grad, {kRows, kWidth}), options);
-    const std::vector<uint8_t> bytes = expected.bytes();
-    for (int64_t n = 0; n < kRows; ++n) {
-      ASSERT_EQ(std::memcmp(&grad[n * kWidth], bytes.data(), bytes.size()), 0) << "row " << n;
+    Tensor one_row = empty({form.width}, form.dtype);
+    cross_entropy_with_grad(context(), logits, target, loss, one_row, options);
+    const std::vector<uint8_t> expected = one_row.bytes();
+
+    const int64_t rows = (int64_t{17} << 20) / std::ssize(expected);
+    const Memory grad(device(), rows * expected.size());
+    const Dims shape{rows, form.width};
+    cross_entropy_with_grad(context(), {logits.input().data, form.dtype, shape, {0, 1}},
+                            {target.input().data, target.dtype(), {rows}, {0}}, loss,
+                            {grad.data(), form.dtype, shape, contiguous_strides(shape)}, options);
+    for (int64_t n = 0; n < rows; ++n) {
+      ASSERT_EQ(std::memcmp(grad.data() + n * expected.size(), expected.data(), expected.size()), 0)
+          << "row " << n << " of width " << form.width;
     }
   }
 }
