@@ -1,0 +1,267 @@
+"""Cross-entropy beside PyTorch, eager and compiled, and beside the machine's limits."""
+
+import ctypes
+import functools
+import importlib
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import logitkit as lk
+from harness import Job, Settings, Table, copy_limits, fastest, ms, native, race, ratio, read_limit
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+_DTYPE_NAMES = {F32: "f32", F16: "f16", BF16: "bf16"}
+# The relative error that a result may have: the stated accuracy, and the dtype's rounding.
+_TOLERANCES = {F32: 1e-5, F16: 2**-10, BF16: 2**-7}
+# Elements that the float64 reference takes at a time.
+_REFERENCE_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Row:
+    shape: tuple[int, ...]
+    dtype: torch.dtype = F32
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        sizes = " × ".join(map(str, self.shape))
+        return f"{sizes} {_DTYPE_NAMES[self.dtype]}" + (f", {self.variant}" if self.variant else "")
+
+
+SMALL_ROWS = [Row((1024, 2048)), Row((1048576, 2)), Row((65536, 100)), Row((8, 21, 256, 256))]
+CPU_ROWS = [
+    Row((2048, 49152)),
+    Row((1024, 50257)),
+    Row((1024, 128256), BF16),
+    Row((4096, 16384), F16),
+    Row((1024, 32768), variant="soft targets"),
+    Row((1024, 49152), variant="smoothing and weights"),
+    Row((1024, 49152), variant="half ignored"),
+    Row((4, 257, 49152), variant="[:, :-1]"),
+    *SMALL_ROWS,
+    Row((8, 21, 256, 256), variant="channels-last"),
+    Row((1, 262144)),
+]
+GPU_ROWS = [
+    *(
+        Row(shape, dtype)
+        for shape in [(8192, 32768), (8192, 128256), (4096, 262144)]
+        for dtype in (BF16, F32)
+    ),
+    *SMALL_ROWS,
+]
+
+
+class Case:
+    """A row's tensors, and each contender's way to its loss."""
+
+    def __init__(self, row: Row, device: str) -> None:
+        self.dense = torch.randn(row.shape, device=device).mul_(3).to(row.dtype)
+        if row.variant == "channels-last":
+            self.dense = self.dense.contiguous(memory_format=torch.channels_last)
+        self.sliced = row.variant == "[:, :-1]"
+        self.logits = self.dense[:, :-1] if self.sliced else self.dense
+        self.dim = 2 if self.sliced else 1
+        classes = row.shape[self.dim]
+        positions = self.logits.select(self.dim, 0).shape
+        self.target = torch.randint(classes, positions, device=device)
+        self.options: dict[str, Any] = {}
+        if row.variant == "soft targets":
+            self.target = torch.randn_like(self.logits).softmax(1)
+        elif row.variant == "half ignored":
+            self.target[torch.rand(positions, device=device) < 0.5] = -100
+        elif row.variant == "smoothing and weights":
+            self.options = {"weight": torch.rand(classes, device=device), "label_smoothing": 0.1}
+        self.grad = torch.empty_like(self.logits)
+
+    def ours(self, logits: Tensor, target: Tensor) -> Tensor:
+        return lk.cross_entropy(logits, target, dim=self.dim, **self.options)
+
+    def fused(self) -> Tensor:
+        return lk.cross_entropy_with_grad(
+            self.logits, self.target, dim=self.dim, out=self.grad, **self.options
+        )[0]
+
+    def pytorch(self, logits: Tensor, target: Tensor) -> Tensor:
+        if self.sliced:
+            logits, target = logits.flatten(0, 1), target.flatten()
+        return functional.cross_entropy(logits, target, **self.options)
+
+    def jobs(self, others: dict[str, Loss]) -> tuple[dict[str, Job], dict[str, Job]]:
+        """Each contender's forward call, and the same with backward."""
+        torch.compiler.reset()
+        losses = {
+            "logitkit": self.ours,
+            "eager": self.pytorch,
+            "compiled": torch.compile(self.pytorch, dynamic=False),
+            **others,
+        }
+
+        def forward(loss: Loss) -> Job:
+            return lambda: loss(self.logits, self.target)
+
+        def both(loss: Loss) -> Job:
+            leaf = self.logits.detach().requires_grad_()
+            return lambda: torch.autograd.grad(loss(leaf, self.target), leaf)
+
+        return (
+            {name: forward(loss) for name, loss in losses.items()},
+            {name: both(loss) for name, loss in losses.items()},
+        )
+
+    def checked_error(self) -> str:
+        """The loss's relative error. Stops the benchmark if it or a gradient is wrong."""
+        options = dict(self.options)
+        if "weight" in options:
+            options["weight"] = options["weight"].double()
+        soft = self.target.is_floating_point()
+        if soft:
+            divisor = float(len(self.target))
+        else:
+            counted = self.target[self.target >= 0]
+            divisor = float(options["weight"][counted].sum()) if options else counted.numel()
+
+        leaf = self.logits.detach().requires_grad_()
+        losses = [self.fused(), self.ours(leaf, self.target)]
+        grads = [self.grad, torch.autograd.grad(losses[1], leaf)[0]]
+        tolerance = _TOLERANCES[self.logits.dtype]
+        finfo = torch.finfo(self.logits.dtype)
+        exact = 0.0
+        step = max(1, _REFERENCE_ELEMENTS // self.logits[0].numel())
+        for begin in range(0, len(self.logits), step):
+            part = slice(begin, begin + step)
+            logits = self.logits[part].double().requires_grad_()
+            target = self.target[part].double() if soft else self.target[part]
+            share = functional.cross_entropy(
+                logits.movedim(self.dim, 1), target, reduction="sum", **options
+            ).div(divisor)
+            exact += share.item()
+            if begin == 0 or begin + step >= len(self.logits):
+                (expected,) = torch.autograd.grad(share, logits)
+                floor = 1e-5 * float(expected.abs().max()) + finfo.tiny * finfo.eps
+                for grad in grads:
+                    torch.testing.assert_close(
+                        grad[part].double(), expected, rtol=tolerance, atol=floor
+                    )
+        error = max(abs(loss.item() - exact) / exact for loss in losses)
+        if not error <= tolerance:
+            raise SystemExit(f"cross_entropy is wrong by {error:.1e}")
+        return f"{error:.0e}"
+
+
+def cpu(settings: Settings) -> Iterator[Table]:
+    peers = ["logitkit", "eager", "compiled", "speed-up"]
+    forward = Table("Forward (ms)", ["logits", *peers, "read", "exp", "÷ read", "loss error"])
+    backward = Table("With the gradient (ms)", ["logits", *peers, "fused", "copy", "fused ÷ copy"])
+    speedups: dict[str, list[float]] = {forward.title: [], backward.title: []}
+
+    def peer_cells(table: Table, times: dict[str, float]) -> list[str]:
+        peer = min(times["eager"], times["compiled"])
+        speedups[table.title].append(peer / times["logitkit"])
+        return [*(ms(times[name]) for name in peers[:3]), ratio(peer, times["logitkit"])]
+
+    for row in CPU_ROWS:
+        if not settings.wants(row.name):
+            continue
+        case = Case(row, "cpu")
+        error = case.checked_error()
+        forward_jobs, backward_jobs = case.jobs({})
+        times = race({**forward_jobs, **_forward_limits(case)}, settings.repeats)
+        limits = ms(times["read"]), ms(times["exp"]), ratio(times["logitkit"], times["read"])
+        forward.add(row.name, *peer_cells(forward, times), *limits, error)
+
+        copies = copy_limits(case.dense, torch.empty_like(case.dense))
+        times = race({**backward_jobs, "fused": case.fused, **copies}, settings.repeats)
+        copy = fastest(times, "copy")
+        fused = ms(times["fused"]), ms(copy), ratio(times["fused"], copy)
+        backward.add(row.name, *peer_cells(backward, times), *fused)
+
+    for table in forward, backward:
+        if table.rows:
+            mean = statistics.geometric_mean(speedups[table.title])
+            table.note = f"Geometric mean of the speed-ups: {ratio(mean, 1)}."
+        yield table
+    if settings.wants("3 × 4"):
+        yield _small_call(settings)
+
+
+def _forward_limits(case: Case) -> dict[str, Job]:
+    count, threads = ctypes.c_int64(case.logits.numel()), torch.get_num_threads()
+    return {
+        "read": read_limit(case.dense, case.target),
+        "exp": lambda: native().exponentiate(count, threads),
+    }
+
+
+def _small_call(settings: Settings) -> Table:
+    logits, target = torch.randn(3, 4), torch.tensor([2, -100, 1])
+    arrays = logits.numpy(), target.numpy()
+    jobs: dict[str, Job] = {
+        "logitkit, NumPy arrays": lambda: lk.cross_entropy(*arrays),
+        "logitkit, tensors": lambda: lk.cross_entropy(logits, target),
+        "PyTorch": lambda: functional.cross_entropy(logits, target),
+    }
+    table = Table("A 3 × 4 call from Python (µs)", list(jobs))
+    table.add(*(ms(1e3 * time) for time in race(jobs, 3 * settings.repeats).values()))
+    return table
+
+
+def _installed_gpu_peers() -> dict[str, Loss]:
+    """Those of Liger and quack that import. Neither checks ids."""
+
+    def load(module: str, name: str) -> Any:
+        try:
+            return getattr(importlib.import_module(module), name)
+        except ImportError:
+            return None
+
+    peers: dict[str, Loss] = {}
+    if liger := load("liger_kernel.transformers", "LigerCrossEntropyLoss"):
+        peers["Liger"] = liger()
+    if quack := load("quack", "cross_entropy"):
+        peers["quack"] = lambda logits, target: quack(logits, target, reduction="mean")
+    return peers
+
+
+def gpu(settings: Settings) -> Iterator[Table]:
+    others = _installed_gpu_peers()
+    names = ["logitkit", "eager", "compiled", *others]
+    note = "Ids are checked in deferred mode. A rate counts the bytes read and written."
+    forward = Table(
+        "Forward (ms)", ["logits", *names, "copy", "of copy's rate", "loss error"], note=note
+    )
+    backward = Table("With the gradient (ms)", ["logits", *names, "fused", "fused, of copy's rate"])
+    for row in GPU_ROWS:
+        if not settings.wants(row.name):
+            continue
+        case = Case(row, "cuda")
+        error = case.checked_error()
+        forward_jobs, backward_jobs = case.jobs(others if len(row.shape) == 2 else {})
+        with lk.deferred_checks():
+            copy = {"copy": functools.partial(case.grad.copy_, case.logits)}
+            first = race({**forward_jobs, **copy}, settings.repeats, "cuda")
+            second = race({**backward_jobs, "fused": case.fused}, settings.repeats, "cuda")
+        lk.check()
+        forward.add(
+            row.name,
+            *(ms(first.get(name, math.nan)) for name in [*names, "copy"]),
+            f"{first['copy'] / 2 / first['logitkit']:.0%}",
+            error,
+        )
+        backward.add(
+            row.name,
+            *(ms(second.get(name, math.nan)) for name in [*names, "fused"]),
+            f"{first['copy'] / second['fused']:.0%}",
+        )
+    yield forward
+    yield backward
