@@ -34,9 +34,19 @@ def as_array(op: str, name: str, value: ArrayLike) -> NumpyArray:
 
 
 def as_ids(op: str, name: str, value: ArrayLike) -> NumpyArray:
-    """as_array, except that an empty list holds integers."""
+    """as_array, except that a list without floats always holds integers."""
     array = as_array(op, name, value)
-    return array.astype(np.int64) if isinstance(value, (list, tuple)) and array.size == 0 else array
+    if array.dtype.kind != "f" or not isinstance(value, (list, tuple)):
+        return array
+    # NumPy falls back on floats for an empty list, and for integers on both sides of 2**63.
+    entries = np.array(value, dtype=object)
+    if not all(isinstance(entry, (int, np.integer)) for entry in entries.flat):
+        return array
+    lowest, highest = int(entries.min(initial=0)), int(entries.max(initial=0))
+    if lowest < 0 and highest >= 1 << 63:
+        why = f"holds integers from {lowest} to {highest}, which fit no one integer type."
+        raise _errors.refusal(_errors.ValueError, op, name, highest, why)
+    return entries.astype(np.uint64 if highest >= 1 << 63 else np.int64)
 
 
 def as_floats(op: str, name: str, value: ArrayLike) -> NumpyArray:

@@ -50,7 +50,10 @@ struct Source {
     throw ErrorType({.op = op, .argument = argument, .value = value}, text(argument, why));
   }
 
-  std::string attribute(const char* name) const { return nb::str(object.attr(name)).c_str(); }
+  std::string attribute(const char* name) const {
+    const nb::object value = object.attr(name);
+    return nb::str(nb::handle(value)).c_str();
+  }
 
   DType require(std::optional<DType> dtype) const {
     if (dtype) return *dtype;

@@ -40,18 +40,15 @@ def loss(
 ) -> Tensor:
     operands = _operands(input, target, weight, normalizer, options)
     dtype = _loss_dtype(input, options, out_dtype)
-    if tensors.can_call_directly(*operands[:4]):
+    saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
+    if not tensors.can_call_directly(*operands[:4], with_autograd=True):
+        result: Tensor = _forward(*operands, dtype, saves, *options)[0]
+    elif saves:
+        result = _Eager.apply(*operands, dtype, options)
+    else:
         result = tensors.empty(input, options.loss_shape(input.shape), dtype)
         _call(operands, options, result)
-        return result
-    differentiable = torch.is_grad_enabled()
-    for name, constant in ("weight", operands.weight), ("normalizer", operands.normalizer):
-        if differentiable and constant is not None and constant.requires_grad:
-            why = "requires a gradient, which is not computed. Detach it."
-            raise _errors.refusal(_errors.ValueError, options.op, name, None, why)
-    saves = differentiable and (input.requires_grad or operands.target.requires_grad)
-    results: tuple[Tensor, Tensor] = _forward(*operands, dtype, saves, *options)
-    return results[0]
+    return result
 
 
 def loss_and_grad(
@@ -97,6 +94,14 @@ def _operands(
     )
 
 
+def _needs_gradient(operands: _Operands, op: str) -> bool:
+    for name, constant in ("weight", operands.weight), ("normalizer", operands.normalizer):
+        if constant is not None and constant.requires_grad:
+            why = "requires a gradient, which is not computed. Detach it."
+            raise _errors.refusal(_errors.ValueError, op, name, None, why)
+    return operands.input.requires_grad or operands.target.requires_grad
+
+
 def _tensor_or_number(
     op: str, name: str, value: ArrayLike, like: Tensor
 ) -> tuple[Tensor | None, float | None]:
@@ -130,7 +135,7 @@ def _forward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     result, stats = _forward_outputs(*arguments)
-    _call(arguments[:5], arguments[7:], result, stats if len(stats) else None)
+    _call(arguments[:5], arguments[7:], result, stats if stats.shape[0] else None)
     return result, stats
 
 
@@ -146,7 +151,7 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     stats, upstream, for_input, for_target = arguments[5:9]
     grads = _backward_outputs(*arguments)
     wanted = grads[0] if for_input else None, grads[1] if for_target else None
-    _call(arguments[:5], arguments[9:], None, stats if len(stats) else None, upstream, *wanted)
+    _call(arguments[:5], arguments[9:], None, stats if stats.shape[0] else None, upstream, *wanted)
     return grads
 
 
@@ -195,24 +200,42 @@ _fused = _define(
 )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, operands: tuple[Any, ...], stats: Tensor, options: tuple[Any, ...]) -> None:
     # The gradient is computed only in backward, when the loss scale is known: stored now, in
     # float16, most of it would round to zero.
-    ctx.save_for_backward(*inputs[:4], output[1])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*operands[:4], stats)
     ctx.set_materialize_grads(False)
-    ctx.divisor, ctx.options = inputs[4], inputs[7:]
+    ctx.divisor, ctx.options = operands[4], options
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output[1], inputs[7:])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     *operands, stats = ctx.saved_tensors
     wanted = ctx.needs_input_grad[:2]
     results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if upstream is not None:
-        grads = _backward(*operands, ctx.divisor, stats, upstream, *wanted, *ctx.options)
+        run = _run_backward if tensors.can_call_directly(*operands, upstream) else _backward
+        grads = run(*operands, ctx.divisor, stats, upstream, *wanted, *ctx.options)
         results[:2] = [grad if wants else None for grad, wants in zip(grads, wanted, strict=True)]
     return tuple(results)
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+class _Eager(torch.autograd.Function):
+    """The forward operator and its autograd without the dispatcher, for plain tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *operands, dtype, options = arguments
+        result, stats = _run_forward(*operands, dtype, True, *options)
+        _save(ctx, arguments, stats, options)
+        return result
+
+    backward = staticmethod(_differentiate)
+
+
+_forward.register_autograd(_differentiate, setup_context=_setup_context)
 tensors.refuse_double_backward(_backward, "cross_entropy")

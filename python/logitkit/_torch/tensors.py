@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from logitkit import _arrays, _errors, _native
 from logitkit._arrays import ArrayLike, NumpyArray
@@ -23,6 +24,9 @@ def checked(op: str, name: str, tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
         raise _errors.refusal(_errors.TypeError, op, name, kind, f"is {kind}, but must be dense.")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        why = "has a tangent, but forward-mode differentiation is not supported."
+        raise _errors.refusal(_errors.ValueError, op, name, None, why)
     return tensor
 
 
@@ -67,11 +71,12 @@ def is_autocasting(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
 
 
-def can_call_directly(*tensors: Tensor | None) -> bool:
+def can_call_directly(*tensors: Tensor | None, with_autograd: bool = False) -> bool:
     """Whether a call may skip torch's dispatcher, which costs several small calls' time.
 
     The registered operator serves autograd, torch.compile, tracing and tensor subclasses. It also
-    resolves lazy negation and conjugation, which DLPack would drop.
+    resolves lazy negation and conjugation, which DLPack would drop. `with_autograd` says that
+    the caller records the gradient itself.
     """
     if (
         torch.compiler.is_compiling()
@@ -83,7 +88,7 @@ def can_call_directly(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in _PLAIN_TYPES
-            or (tensor.requires_grad and torch.is_grad_enabled())
+            or (tensor.requires_grad and not with_autograd and torch.is_grad_enabled())
             or tensor.is_neg()
             or tensor.is_conj()
         ):

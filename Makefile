@@ -1,0 +1,78 @@
+# Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
+.PHONY: help run test test-cpp test-python test-sanitizers build lint bench perplexity gpu-deps \
+	gpu-check tools clean
+.NOTPARALLEL:
+
+PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
+JOBS ?= $(shell nproc)
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+endif
+
+# Configures and builds the preset $(1), or only its targets $(2).
+preset = cmake --preset $(1) --log-level=WARNING && \
+	cmake --build build/$(1) --parallel $(JOBS) $(if $(2),--target $(2))
+ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
+
+run: tools ## Build and run the C++ example
+	$(call preset,example)
+	build/example/examples/cross_entropy_example
+
+test: test-cpp test-python test-sanitizers ## Run every test
+
+test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
+	$(call ctest,release)
+
+test-python: build ## The Python tests
+	$(PYTHON_RUN) -m pytest -q
+
+test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBSan, then TSan
+	@scripts/need.sh libgtest-dev libgmock-dev
+	$(call preset,asan,logitkit_tests)
+	$(call ctest,asan)
+	$(call preset,tsan,logitkit_tests)
+	$(call ctest,tsan)
+
+build: tools .venv/installed ## Build everything into build/release
+	@scripts/need.sh libgtest-dev libgmock-dev
+	$(call preset,release)
+
+lint: build ## Formatters' checks, linters and the type checker
+	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
+	scripts/lint.sh
+
+bench: build ## Time logitkit beside its peers; ARGS="--help" lists the choices
+	$(PYTHON_RUN) benchmarks/run.py $(ARGS)
+
+perplexity: ## distilgpt2's loss on TEXT=file
+	@test -n "$$TEXT" || { echo "Usage: make perplexity TEXT=file" >&2; exit 2; }
+	@$(MAKE) --no-print-directory extension
+	$(PYTHON_RUN) examples/perplexity.py -- "$$TEXT"
+
+.PHONY: extension
+extension: tools .venv/installed ## Build only the Python package, for PYTHONPATH=python
+	@scripts/need.sh libgtest-dev libgmock-dev
+	$(call preset,release,logitkit_python)
+
+gpu-deps: .venv/installed ## Prepare gpu-deps/ for an offline gpu-check
+	@scripts/need.sh libhwy-dev googletest
+	scripts/gpu-deps.sh
+
+gpu-check: ## On a machine with a GPU: build, test, sanitise and time; STEPS picks some
+	scripts/gpu-check.sh $(STEPS)
+
+tools:
+	@scripts/need.sh g++=g++ cmake=cmake ninja=ninja-build libhwy-dev
+
+.venv/installed: requirements-dev.txt
+	@scripts/need.sh python3-venv python3-dev ca-certificates
+	test -d .venv || python3 -m venv .venv
+	.venv/bin/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+clean: ## Remove what was built
+	rm -rf build gpu-deps python/logitkit/_native.*

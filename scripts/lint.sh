@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs every formatter's check, linter and type checker. It needs the build in build/release.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+sources() { git ls-files --cached --others --exclude-standard "$@"; }
+
+sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+.venv/bin/ruff format --check .
+.venv/bin/ruff check .
+.venv/bin/mypy python/logitkit benchmarks examples
+
+# The stand-in lets clang read the CUDA sources as C++. One SIMD target is enough to see all code.
+cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
+  -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_WERROR=OFF -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
+one_target=(--extra-arg=-DHWY_COMPILE_ONLY_STATIC)
+[[ $(uname -m) != x86_64 ]] || one_target+=(--extra-arg=-march=haswell)
+sources '*.c' '*.cpp' '*.cu' |
+  xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build/tidy "${one_target[@]}" 2>&1 |
+  { grep -v 'warnings\? generated' || true; }

@@ -1,0 +1,117 @@
+"""Threads, processes and imports."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import logitkit as lk
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+@pytest.fixture(scope="module")
+def batch():
+    random = np.random.default_rng(0)
+    return random.standard_normal((300, 3000), np.float32), random.integers(3000, size=300)
+
+
+def result_bytes(logits, target):
+    return [np.asarray(part).tobytes() for part in lk.cross_entropy_with_grad(logits, target)]
+
+
+def test_the_package_works_without_torch():
+    done = run_python(
+        "import sys; sys.modules['torch'] = None\n"
+        "import logitkit as lk\n"
+        "print(f'{lk.cross_entropy([0.0, 0.0], 1):.4f}')"
+    )
+    assert (done.stdout, done.stderr) == ("0.6931\n", "")
+
+
+def test_the_first_call_may_be_inside_a_compiled_function():
+    done = run_python(
+        "import logitkit as lk, torch\n"
+        "loss = torch.compile(lk.cross_entropy, fullgraph=True, backend='aot_eager')\n"
+        "print(f'{loss(torch.zeros(1, 2), torch.tensor([1])):.4f}')"
+    )
+    assert done.stdout == "0.6931\n", done.stderr
+
+
+def test_the_environment_chooses_the_simd_target():
+    lowest = lk.info().simd_targets[-1]
+    code = "import logitkit as lk; print(lk.info().simd_target)"
+    assert run_python(code, LOGITKIT_SIMD=lowest).stdout == f"{lowest}\n"
+    assert 'LOGITKIT_SIMD is "mmx"' in run_python(code, LOGITKIT_SIMD="mmx").stderr
+
+
+def test_the_default_threads_follow_the_affinity_mask():
+    done = run_python(
+        "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})\n"
+        "import logitkit as lk; print(lk.info().num_threads)"
+    )
+    assert done.stdout == "1\n"
+
+
+def test_results_have_the_same_bits_on_any_threads(batch):
+    expected = result_bytes(*batch)
+    for threads in 1, 2, 7:
+        lk.set_num_threads(threads)
+        assert lk.info().num_threads == threads
+        assert result_bytes(*batch) == expected
+        assert result_bytes(*map(torch.from_numpy, batch)) == expected
+    with pytest.raises(lk.ValueError, match="is -1"):
+        lk.set_num_threads(-1)
+
+
+def test_many_python_threads_may_call_at_once(batch):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: result_bytes(*batch), range(16)))
+    assert results == [result_bytes(*batch)] * 16
+
+
+def test_deferred_checks_hold_for_their_own_thread_only():
+    raised = []
+
+    def other_thread():
+        with pytest.raises(IndexError) as caught:
+            lk.check_indices([9], 2)
+        raised.append(caught.value.value)
+
+    with lk.deferred_checks():
+        lk.check_indices([7], 2)
+        thread = threading.Thread(target=other_thread)
+        thread.start()
+        thread.join()
+    assert raised == [9]
+    with pytest.raises(IndexError, match="is 7"):
+        lk.check()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_forked_child_can_call_the_library(batch, kind):
+    lk.set_num_threads(2)
+    arguments = [kind(array) for array in batch]
+    expected = result_bytes(*arguments)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(result_bytes(*arguments) != expected)
+    )
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
