@@ -110,11 +110,23 @@ struct ExpSum {
     return power.fraction_power * power.whole_power;
   }
 
+  // Terms added between the two are summed on their own first. A running sum rounds away each term
+  // below half its last place, and a thousand such terms matter.
+  HWY_INLINE Vec<Real> begin_group() {
+    const Vec<Real> before = sum;
+    sum = splat(Real{0});
+    return before;
+  }
+  HWY_INLINE void end_group(Vec<Real> before) { sum = sum + before; }
+
   HWY_INLINE Vec<Real> tie_counts() const {
     const auto rounder = splat(kRounder<Real>);
     return lanes_as<Real>(lanes_as<Count>(rounder) + ties) - rounder;
   }
 };
+
+// With groups of this many, no lane adds more than 32 terms or groups in a row.
+inline constexpr int64_t kGroupTerms = 32;
 
 // In place of an array for the exponentials, when the caller does not want them.
 inline constexpr std::nullptr_t kDiscard = nullptr;
@@ -144,20 +156,25 @@ HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Re
   }
   Prefetcher local = ahead;
   int64_t i = 0;
-  for (; i + 4 * kN <= count; i += 4 * kN) {
-    local.advance<4 * kN * sizeof(T)>();
-    chore();
-#pragma GCC unroll 2
-    for (int64_t j = i; j < i + 4 * kN; j += 2 * kN) {
-      const auto x = load_pair(keys + j);
-      keep(total.add(x.first - reference, exp), j);
-      keep(total.add(x.second - reference, exp), j + kN);
+  constexpr int64_t kGroup = std::max(4 * kN, kGroupTerms);
+  for (; i + kGroup <= count; i += kGroup) {
+    local.advance<kGroup * sizeof(T)>();
+    const auto before = total.begin_group();
+    for (int64_t four = i; four < i + kGroup; four += 4 * kN) {
+      chore();
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < 4 * kN; j += kN) {
+        keep(total.add(load(keys + four + j) - reference, exp), four + j);
+      }
     }
+    total.end_group(before);
   }
+  const auto before = total.begin_group();
   for (; i + kN <= count; i += kN) {
     local.advance<kN * sizeof(T)>();
     keep(total.add(load(keys + i) - reference, exp), i);
   }
+  total.end_group(before);
   ahead = local;
   const Real sum = sum_of_lanes(total.sum);
   return kHoldsMax ? sum + static_cast<Real>(sum_of_lanes(total.ties) - 1) : sum;
@@ -269,14 +286,21 @@ void panel_stats(const Real* keys, int64_t num_classes, int64_t num_positions,
     const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
     ExpSum<Real, true> first;
     ExpSum<Real, true> second;
-    for (int64_t c = 0, at = p; c < num_classes; ++c, at += kPanelPitch) {
-      for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
-        prefetch(next.base, p * next.position_stride + c * next.class_stride + line * sizeof(Real));
+    for (int64_t c = 0, at = p; c < num_classes;) {
+      const Pair<Real> before{first.begin_group(), second.begin_group()};
+      for (const int64_t end = std::min(c + kGroupTerms, num_classes); c < end;
+           ++c, at += kPanelPitch) {
+        for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
+          prefetch(next.base,
+                   p * next.position_stride + c * next.class_stride + line * sizeof(Real));
+        }
+        const auto x = load_pair(keys + at);
+        const Pair<Real> power{first.add(x.first - reference.first, exp),
+                               second.add(x.second - reference.second, exp)};
+        if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
       }
-      const auto x = load_pair(keys + at);
-      const Pair<Real> power{first.add(x.first - reference.first, exp),
-                             second.add(x.second - reference.second, exp)};
-      if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+      first.end_group(before.first);
+      second.end_group(before.second);
     }
     const auto rest = [](const ExpSum<Real, true>& total) HWY_ATTR {
       return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));

@@ -34,6 +34,7 @@ class LaneStats {
     for (const Real key : keys) max = std::fmax(max, key);  // Skips NaN, which the sum then shows.
     if (max > max_) raise_to(max);
     const Real reference = reference_key(max_);
+    Real own_sum = 0;  // Apart, because the running sum would round each tiny term away.
 #pragma unroll
     for (const Real key : keys) {
       const Real below_max = key - reference;
@@ -42,9 +43,10 @@ class LaneStats {
       if (below_max == 0) {
         ties_ += 1;
       } else {
-        sum_ += power;
+        own_sum += power;
       }
     }
+    sum_ += own_sum;
   }
 
   // A spread target's mass on a key that `add` has seen.
