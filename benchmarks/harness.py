@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,10 +22,10 @@ _SHORTEST_SAMPLE_SECONDS = 0.004
 @dataclass(frozen=True)
 class Settings:
     repeats: int
-    only: str  # A row runs if its name contains this.
+    only: str  # A row runs if this regular expression is found in its name.
 
     def wants(self, name: str) -> bool:
-        return self.only in name
+        return re.search(self.only, name) is not None
 
 
 @dataclass

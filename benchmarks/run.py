@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(families))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--only", default="", help="run the rows whose name contains this")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--update", type=Path, help="rewrite this page's marked sections")
     arguments = parser.parse_args()

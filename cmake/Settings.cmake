@@ -7,12 +7,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+option(LOGITKIT_NATIVE "Compile for this processor's best SIMD target alone, which is quicker" OFF)
+
 set(logitkit_cxx_flags
     -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
     # A result's bits must not depend on where the compiler chooses to fuse a multiply and an add.
     -ffp-contract=off
     # These two change no value, and let loops with selections and square roots vectorise.
     -fno-trapping-math -fno-math-errno)
+if(LOGITKIT_NATIVE)
+  list(APPEND logitkit_cxx_flags -march=native -DLOGITKIT_NATIVE)
+endif()
 if(LOGITKIT_WERROR)
   list(APPEND logitkit_cxx_flags -Werror)
 endif()

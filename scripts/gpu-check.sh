@@ -35,6 +35,7 @@ step_build() {
   fi
   unpack_wheels
   run cmake -S . -B "$build" -DLOGITKIT_CUDA=ON -DLOGITKIT_PYTHON=ON -DLOGITKIT_TESTS=ON \
+    -DLOGITKIT_NATIVE=ON \
     -DCMAKE_CUDA_ARCHITECTURES="$(has_gpu && echo native || echo 90)" \
     -DPython_EXECUTABLE="$("$python" -c 'import sys; print(sys.executable)')" \
     -DLOGITKIT_HIGHWAY_INCLUDE_DIR="$PWD/gpu-deps/include" \

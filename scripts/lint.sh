@@ -12,9 +12,8 @@ sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werr
 
 # The stand-in lets clang read the CUDA sources as C++. One SIMD target is enough to see all code.
 cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
-  -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_WERROR=OFF -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
-one_target=(--extra-arg=-DHWY_COMPILE_ONLY_STATIC)
-[[ $(uname -m) != x86_64 ]] || one_target+=(--extra-arg=-march=haswell)
+  -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \
+  -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
 sources '*.c' '*.cpp' '*.cu' |
-  xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build/tidy "${one_target[@]}" 2>&1 |
+  xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build/tidy 2>&1 |
   { grep -v 'warnings\? generated' || true; }

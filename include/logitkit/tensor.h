@@ -123,10 +123,10 @@ struct BasicView {
   /// The same view, of memory on `where`.
   BasicView on(Device where) const { return {data, dtype, shape, strides, where}; }
 
-  // NOLINTNEXTLINE(google-explicit-constructor): as T* converts to const T*.
+  /// A View converts to a ConstView, as T* does to const T*.
   template <class To,
             class = std::enable_if_t<std::is_same_v<To, const void> && std::is_same_v<Void, void>>>
-  operator BasicView<To>() const {
+  operator BasicView<To>() const {  // NOLINT(google-explicit-constructor)
     return {data, dtype, shape, strides, device};
   }
 };

@@ -120,7 +120,7 @@ nb::dict describe_build() {
 
 const Bindings kBindings([](nb::module_& module) {
   module.attr("version") = LOGITKIT_VERSION;
-  module.def("info", describe_build);
+  module.def("info", describe_build, nb::sig("def info() -> dict[str, typing.Any]"));
   module.def("check", check_contexts);
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("set_num_threads", [](int threads) {

@@ -28,6 +28,9 @@ std::vector<SimdTarget> supported_simd_targets() {
   if (sse4) targets.push_back(SimdTarget::kSse4);
 #endif
   targets.push_back(SimdTarget::kBaseline);
+#ifdef LOGITKIT_NATIVE
+  targets.resize(1);
+#endif
   return targets;
 }
 

@@ -11,7 +11,9 @@
 #define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSSE3)
 #else
 #define HWY_DISABLED_TARGETS (HWY_NEON - 1)
-#define HWY_COMPILE_ONLY_STATIC
+#endif
+#if !defined(__x86_64__) || defined(LOGITKIT_NATIVE)
+#define HWY_COMPILE_ONLY_STATIC 1
 #endif
 #define HWY_DISABLE_PCLMUL_AES
 // Highway's assertions abort, and need its library.

@@ -42,8 +42,8 @@ class Call {
   bool is_capturing() const { return capturing_; }
 
   template <class ErrorType = ValueError>
-  [[noreturn]] void fail(const char* argument, ErrorValue value, const std::string& why) const {
-    throw ErrorType({.op = op_, .argument = argument, .value = std::move(value)}, why);
+  [[noreturn]] void fail(const char* argument, const ErrorValue& value, const std::string& why) const {
+    throw ErrorType({.op = op_, .argument = argument, .value = value}, why);
   }
 
   // The first check of every tensor: a sound view of memory on the context's device. Afterwards no

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 from logitkit import _native
 from logitkit._torch import tensors
@@ -19,4 +20,4 @@ def _run(ids: Tensor, size: int, ignore_index: int | None) -> None:
 _operator = torch.library.custom_op("logitkit::check_indices", _run, mutates_args=())
 _operator.register_fake(lambda *_: None)
 # It returns nothing, so a compiler would otherwise remove it.
-_operator.register_effect(torch.library.EffectType.ORDERED)
+_operator.register_effect(EffectType.ORDERED)
