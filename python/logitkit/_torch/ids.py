@@ -1,0 +1,117 @@
+"""Selection by ids and masks for tensors: the registered operators and their autograd.
+
+All five take (table, ids, option), where the option is padding_idx, dim or None. The fake
+implementations only give shapes: wrong arguments are refused when the operator runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitkit import _native
+from logitkit._arrays import ArrayLike, NumpyArray
+from logitkit._torch import tensors
+
+
+def select(
+    op: str,
+    table_name: str,
+    table: Tensor,
+    ids_name: str,
+    ids: ArrayLike,
+    option: int | None,
+    convert: Callable[[str, str, ArrayLike], NumpyArray],
+) -> Any:
+    table = tensors.checked(op, table_name, table)
+    ids = tensors.as_tensor(op, ids_name, ids, table, convert)
+    if op == "index" and ids.is_cpu and not table.is_cpu:
+        ids = ids.to(table.device)  # As torch's own indexing does.
+    if tensors.can_call_directly(table, ids):
+        return getattr(_native, op)(table, ids, option, _empty)
+    return _OPERATORS[op](table, ids, option)
+
+
+def _empty(table: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensors.empty(table, shape, table.dtype)
+
+
+def _selected() -> Any:
+    return torch.library.get_ctx().new_dynamic_size()
+
+
+def _index_select_shape(table: Tensor, ids: Tensor, dim: int) -> Sequence[int]:
+    shape = list(table.shape)
+    if -len(shape) <= dim < len(shape):
+        shape[dim] = ids.numel()
+    return shape
+
+
+def _index_shape(table: Tensor, key: Tensor, _: None) -> Sequence[int]:
+    if key.dtype == torch.bool:
+        return (_selected(), *table.shape[key.dim() :])
+    return (*key.shape, *table.shape[1:])
+
+
+def _define(op: str, shape: Callable[[Tensor, Tensor, Any], Sequence[int]]) -> Any:
+    run, run_backward = getattr(_native, op), getattr(_native, f"{op}_backward")
+
+    def forward(table: Tensor, ids: Tensor, option: int | None) -> Tensor:
+        result: Tensor = run(table, ids, option, _empty)
+        return result
+
+    def backward(
+        upstream: Tensor, ids: Tensor, option: int | None, size: list[int], order: list[int]
+    ) -> Tensor:
+        grad = _empty_grad(upstream, ids, option, size, order)
+        if grad.nbytes:
+            _native.advise_huge_pages(grad)
+        run_backward(grad, ids, option, upstream)
+        return grad
+
+    forward_op = torch.library.custom_op(f"logitkit::{op}", forward, mutates_args=())
+    forward_op.register_fake(lambda table, *rest: table.new_empty(shape(table, *rest)))
+    backward_op = torch.library.custom_op(f"logitkit::{op}_backward", backward, mutates_args=())
+    backward_op.register_fake(_empty_grad)
+
+    def differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return (
+            backward_op(upstream, *ctx.saved_tensors, ctx.option, ctx.size, ctx.order),
+            None,
+            None,
+        )
+
+    forward_op.register_autograd(differentiate, setup_context=_save)
+    tensors.refuse_double_backward(backward_op, op)
+    return forward_op
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # The table itself is not kept: it may be freed, or changed in place, before backward.
+    table, ids, ctx.option = inputs
+    ctx.save_for_backward(ids)
+    ctx.size, ctx.order = list(table.shape), _axis_order(table)
+
+
+def _axis_order(table: Tensor) -> list[int]:
+    """The axes from the longest stride to the shortest, unless the table is expanded."""
+    axes = list(range(table.dim()))
+    if table.is_contiguous() or 0 in table.stride():
+        return axes
+    return sorted(axes, key=lambda axis: -table.stride(axis))
+
+
+def _empty_grad(
+    upstream: Tensor, ids: Tensor, option: int | None, size: list[int], order: list[int]
+) -> Tensor:
+    return torch.empty_permuted(size, order, dtype=upstream.dtype, device=upstream.device)
+
+
+_OPERATORS = {
+    "embedding": _define("embedding", lambda table, ids, _: (*ids.shape, *table.shape[1:])),
+    "index_select": _define("index_select", _index_select_shape),
+    "gather": _define("gather", lambda table, ids, _: ids.shape),
+    "index": _define("index", _index_shape),
+    "masked_select": _define("masked_select", lambda *_: (_selected(),)),
+}

@@ -1,0 +1,74 @@
+#include "logitkit/embedding.h"
+
+#include "core/dtype.h"
+#include "core/text.h"
+#include "ops/call.h"
+#include "ops/id_error.h"
+#include "ops/ids.h"
+#include "ops/lookup.h"
+
+namespace logitkit {
+namespace {
+
+void raise_outside_table(const Fault& fault) {
+  const int64_t rows = fault.site.bound;
+  const bool negative = fault.value < 0 && !is_unsigned(fault.site.dtype);
+  raise_id_error(fault,
+                 text("the ", rows, rows == 1 ? " row" : " rows", " [0, ", rows, ") of weight"),
+                 negative ? "Negative ids do not count from the end here: replace padding with a "
+                            "real id before the lookup."
+                          : "The usual causes are tokens added without resizing the table, or a "
+                            "sequence longer than the position table.");
+}
+
+Lookup plan(const Call& call, const ConstView& input, const char* name, const ConstView& table,
+            const EmbeddingOptions& options) {
+  call.check_view("input", input);
+  call.check_view(name, table);
+  call.check_integer("input", input);
+  if (table.rank() != 2) {
+    call.fail(name, text(table.shape),
+              text(name, " has shape ", table.shape, ", but must have two axes: (rows, width)."));
+  }
+  Lookup lookup{name, table, "input", input, raise_outside_table};
+  if (options.padding_idx) {
+    const int64_t padding = *options.padding_idx;
+    const int64_t rows = table.shape[0];
+    if (padding < -rows || padding >= rows) {
+      call.fail("padding_idx", padding,
+                text("padding_idx is ", padding, ", but ", name, " has shape ", table.shape,
+                     ", so it must be in [", -rows, ", ", rows, ")."));
+    }
+    lookup.padding = padding < 0 ? padding + rows : padding;
+  }
+  return lookup;
+}
+
+}  // namespace
+
+void embedding_call(Context& context, const ConstView& input, const ConstView& weight,
+                    const MakeOutput& make_out, const EmbeddingOptions& options) {
+  Call call(context, "embedding");
+  const Lookup lookup = plan(call, input, "weight", weight, options);
+  const Dims shape = lookup.result_shape(call);
+  const View out = make_out(shape);
+  check_output(call, out, {"weight", weight}, {"input", input});
+  call.check_shape("out", out, shape);
+  run_lookup(call, lookup, out);
+}
+
+void embedding(Context& context, const ConstView& input, const ConstView& weight, const View& out,
+               const EmbeddingOptions& options) {
+  embedding_call(context, input, weight, existing(out), options);
+}
+
+void embedding_backward(Context& context, const ConstView& input, const ConstView& upstream,
+                        const View& grad, const EmbeddingOptions& options) {
+  Call call(context, "embedding_backward");
+  const Lookup lookup = plan(call, input, "grad", grad, options);
+  check_gradients(call, upstream, grad, {"input", input});
+  call.check_shape("upstream", upstream, lookup.result_shape(call));
+  run_lookup_backward(call, lookup, upstream, grad);
+}
+
+}  // namespace logitkit
