@@ -127,7 +127,7 @@ struct ColumnSums {
 
 // A whole group that begins in one stretch of its size always holds that stretch's last term.
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     sum_groups(const __grid_constant__ Arguments args) {
   static_assert(kGroupLevels == 2);
   const int64_t size = terms_at_level(args.level);
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     sum_places(const __grid_constant__ Arguments args) {
   const LookupBackwardProblem& problem = args.problem;
   const int64_t across = args.columns / kWidth;

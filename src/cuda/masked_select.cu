@@ -86,7 +86,7 @@ struct Arguments {
 };
 
 template <MaskMove kMove, class Word>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     move_tiles(const __grid_constant__ Arguments args) {
   const MaskProblem& problem = args.problem;
   const CountedMask& counted = problem.counted;
