@@ -20,6 +20,8 @@ namespace {
 
 constexpr int64_t kBatch = 256;
 constexpr int64_t kMostRowsAhead = 16;
+// Rows that recur stay in the cache, so streaming pays later here than in a plain copy.
+constexpr int64_t kSmallestStreamedRows = 2 * kSmallestStreamedOutput;
 
 struct Move {
   const char* from;  // Null for a bad id.
@@ -80,8 +82,8 @@ void copy_rows(const LookupProblem& problem, int64_t begin, int64_t end, int64_t
                int64_t bytes) {
   const Layout<4>& items = problem.items;
   const IdAxis& axis = problem.axis;
-  const bool stream = bytes >= kShortestStreamedBytes &&
-                      items.count * problem.item_bytes >= kSmallestStreamedOutput;
+  const bool stream =
+      bytes >= kShortestStreamedBytes && items.count * problem.item_bytes >= kSmallestStreamedRows;
   Move moves[kBatch];
   int64_t count = 0;
   items.for_each_run(begin, end, [&](int64_t /*at*/, int64_t length, Offsets<4> run) HWY_ATTR {
@@ -116,6 +118,8 @@ namespace {
 constexpr int64_t kLongestPiece = int64_t{1} << 18;
 // What finding an item costs beside its bytes, counted in elements.
 constexpr int64_t kItemCost = 4;
+// One id for each cache line.
+constexpr int64_t kDensePace = 64;
 
 __attribute__((noinline, cold)) void refuse(const LookupProblem& problem, int64_t position,
                                             int64_t id, char* to) {
@@ -137,7 +141,14 @@ void copy_elements(const LookupProblem& problem, int64_t length, const Offsets<4
   const int64_t size = problem.axis.size();
   const int64_t wrap = problem.axis.wrap;
   int64_t line = run[kTable];
+  // Where the ids touch most of a dense line, the next line is asked for in order meanwhile.
+  // Otherwise every first touch would wait for memory.
+  const int64_t pace = ceil_div(size * kBytes, items.inner_size());
+  const bool fetches =
+      items.rank > 1 && table_step == 0 && place_step == kBytes && pace <= kDensePace;
+  const int64_t next_line = fetches ? line + items.strides[items.rank - 2][kTable] : 0;
   for (int64_t i = 0; i < length; ++i, line += table_step) {
+    if (fetches) HWY_STATIC_DISPATCH(prefetch)(table, next_line + i * pace);
     const auto id = static_cast<int64_t>(ids[i * id_step]);
     const int64_t place = IdAxis::place_of(id, size, wrap);
     if (place >= 0) {

@@ -151,21 +151,26 @@ __attribute__((noinline, cold)) void refuse(const IdAxis& axis, int64_t position
 // Calls `visit(line, place, upstream offset)` for the terms of `count` neighbouring lines, in the
 // list's order, leaving out bad ids and padding.
 template <class Id, class Visitor>
-void for_each_term(const Problem& problem, const Offsets<4>& first, int64_t count, Visitor visit) {
+__attribute__((noinline, flatten)) void for_each_term(const Problem& problem, Offsets<4> first,
+                                                      int64_t count, Visitor visit) {
   const Layout<4>& list = problem.list;
   const Layout<4>& lines = problem.lines;
   const auto* const ids = static_cast<const Id*>(problem.axis.ids);
+  const int64_t size = problem.axis.size();
+  const int64_t wrap = problem.axis.wrap;
+  const int64_t padding = problem.padding;
+  const auto along = bits_as<Offsets<4>>(list.strides[list.rank - 1]);
+  const auto across = bits_as<Offsets<4>>(lines.strides[lines.rank - 1]);
   list.for_each_run(0, list.count, [&](int64_t /*at*/, int64_t length, Offsets<4> run) {
     const auto take = [&](int64_t i, int64_t line) {
       const auto offset = [&](int operand) {
-        return first[operand] + run[operand] + i * list.inner_stride(operand) +
-               line * lines.inner_stride(operand);
+        return first[operand] + run[operand] + i * along[operand] + line * across[operand];
       };
       const auto id = static_cast<int64_t>(ids[offset(kIds)]);
-      const int64_t place = problem.axis.place_of(id);
+      const int64_t place = IdAxis::place_of(id, size, wrap);
       if (place < 0) {
         refuse(problem.axis, offset(kPosition), id);
-      } else if (place != problem.padding) {
+      } else if (place != padding) {
         visit(line, place, offset(kResult));
       }
     };
@@ -241,21 +246,26 @@ template <class T>
 void add_tile(const Problem& problem, const Offsets<4>& first, int64_t count, int64_t tile,
               float* sums) {
   const auto* const upstream = static_cast<const T*>(problem.upstream);
-  const auto grad = [&](int64_t line, int64_t place) -> T& {
-    return static_cast<T*>(problem.grad)[first[kTable] + line * problem.lines.inner_stride(kTable) +
-                                         problem.axis.offset_of(place)];
+  T* const origin = static_cast<T*>(problem.grad) + first[kTable];
+  const int64_t line_step = problem.lines.inner_stride(kTable);
+  // A copy, which the loops can keep in registers.
+  const Layout<1>& places = problem.axis.places;
+  const int64_t place_step = places.rank == 1 ? places.inner_stride(0) : 0;
+  const auto grad = [=, &places](int64_t line, int64_t place) -> T& {
+    return origin[line * line_step +
+                  (place_step != 0 ? place * place_step : places.offsets(place)[0])];
   };
   if constexpr (std::is_floating_point_v<T>) {
-    for_each_term(problem, first, count, [&](int64_t line, int64_t place, int64_t offset) {
+    for_each_term(problem, first, count, [=](int64_t line, int64_t place, int64_t offset) {
       grad(line, place) += upstream[offset];
     });
   } else {
     // The cleared gradient marks the sums that have begun, until the second pass overwrites it.
-    for_each_term(problem, first, count, [&](int64_t line, int64_t place, int64_t offset) {
+    for_each_term(problem, first, count, [=](int64_t line, int64_t place, int64_t offset) {
       float& sum = sums[place * tile + line];
       sum = (std::exchange(grad(line, place).bits, 1) == 0 ? 0 : sum) + widen(upstream[offset]);
     });
-    for_each_term(problem, first, count, [&](int64_t line, int64_t place, int64_t /*offset*/) {
+    for_each_term(problem, first, count, [=](int64_t line, int64_t place, int64_t /*offset*/) {
       grad(line, place) = narrow<T>(sums[place * tile + line]);
     });
   }
@@ -269,18 +279,26 @@ bool lines_are_columns(const Problem& problem) {
 
 template <class T>
 void add_in_place(Runtime& runtime, const Problem& problem) {
-  clear_grad<T>(runtime, problem);
   const Layout<4>& lines = problem.lines;
-  if (lines.count == 0 || problem.list.count == 0) return;
+  const Layout<1>& places = problem.axis.places;
+  if (lines.count == 0 || problem.list.count == 0) return clear_grad<T>(runtime, problem);
   const int64_t tile = lines_are_columns(problem) ? std::min(kLinesInTile, lines.inner_size()) : 1;
+  // A dense line that is cleared just before its terms arrive is still in the cache for them.
+  const bool clears_lines = tile == 1 && places.rank == 1 && places.inner_stride(0) == 1 &&
+                            lines.count > 1 &&
+                            lines.count * places.count == problem.whole_grad.count;
+  if (!clears_lines) clear_grad<T>(runtime, problem);
   const int64_t tiles = ceil_div(lines.count, tile);
-  const int64_t cost = tile * problem.list.count * kTermCost;
+  const int64_t cost = tile * problem.list.count * kTermCost + (clears_lines ? places.count : 0);
   const int64_t own_sums = std::is_floating_point_v<T> ? 0 : problem.axis.size() * tile;
   float* sums = runtime.workspace.take<float>(own_sums * runtime.executor.workers(tiles, cost));
   runtime.executor.for_each(tiles, cost, [&](int64_t begin, int64_t end, int worker) {
     for (int64_t line = begin * tile; line < end * tile; line += tile) {
       lines.for_each_run(line, std::min(line + tile, lines.count),
                          [&](int64_t /*at*/, int64_t count, Offsets<4> first) {
+                           if (clears_lines)
+                             std::memset(static_cast<T*>(problem.grad) + first[kTable], 0,
+                                         places.count * sizeof(T));
                            add_tile<T>(problem, first, count, tile, sums + worker * own_sums);
                          });
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitkit import _native
 from logitkit._arrays import ArrayLike, NumpyArray
-from logitkit._torch import tensors
+from logitkit._torch import gradient_memory, tensors
 
 
 def select(
@@ -64,16 +64,14 @@ def _define(op: str, shape: Callable[[Tensor, Tensor, Any], Sequence[int]]) -> A
     def backward(
         upstream: Tensor, ids: Tensor, option: int | None, size: list[int], order: list[int]
     ) -> Tensor:
-        grad = _empty_grad(upstream, ids, option, size, order)
-        if grad.nbytes:
-            _native.advise_huge_pages(grad)
+        grad = gradient_memory.empty(upstream, size, order)
         run_backward(grad, ids, option, upstream)
         return grad
 
     forward_op = torch.library.custom_op(f"logitkit::{op}", forward, mutates_args=())
     forward_op.register_fake(lambda table, *rest: table.new_empty(shape(table, *rest)))
     backward_op = torch.library.custom_op(f"logitkit::{op}_backward", backward, mutates_args=())
-    backward_op.register_fake(_empty_grad)
+    backward_op.register_fake(_fake_grad)
 
     def differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return (
@@ -102,7 +100,7 @@ def _axis_order(table: Tensor) -> list[int]:
     return sorted(axes, key=lambda axis: -table.stride(axis))
 
 
-def _empty_grad(
+def _fake_grad(
     upstream: Tensor, ids: Tensor, option: int | None, size: list[int], order: list[int]
 ) -> Tensor:
     return torch.empty_permuted(size, order, dtype=upstream.dtype, device=upstream.device)

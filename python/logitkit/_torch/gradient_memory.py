@@ -1,0 +1,58 @@
+"""Memory for large gradients on the CPU, reused from one training step to the next.
+
+malloc unmaps a large block when it is freed, and the system then zeroes every page of the next
+one, which takes longer than computing a table's gradient. So the last few blocks are kept. They
+are marked as free, which lets the system take their pages back whenever it needs them.
+"""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# glibc reuses smaller blocks itself.
+_SMALLEST_KEPT_BYTES = 32 << 20
+_MOST_SPARE_BLOCKS = 2
+
+# Oldest first. There is no lock, because a finalizer may run at any point of any thread.
+_spare: list[mmap.mmap] = []
+
+
+def empty(like: Tensor, size: Sequence[int], order: Sequence[int]) -> Tensor:
+    """An output with the dtype and device of `like`, whose axes lie in memory in `order`."""
+    nbytes = math.prod(size) * like.itemsize
+    if nbytes < _SMALLEST_KEPT_BYTES or not like.is_cpu or not hasattr(mmap, "MADV_FREE"):
+        return torch.empty_permuted(size, order, dtype=like.dtype, device=like.device)
+    block = _take(nbytes)
+    # The storage holds this array for as long as any tensor uses the memory.
+    owner = np.frombuffer(block, np.uint8, nbytes)
+    weakref.finalize(owner, _give_back, block).atexit = False
+    strides = torch.empty_permuted(size, order, device="meta").stride()
+    return like.new_empty(0).set_(torch.from_numpy(owner).untyped_storage(), 0, size, strides)
+
+
+def _take(nbytes: int) -> mmap.mmap:
+    for block in _spare[::-1]:
+        if nbytes <= len(block) <= 2 * nbytes:
+            with contextlib.suppress(ValueError):  # Another thread took it first.
+                _spare.remove(block)
+                return block
+    try:
+        block = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as cause:
+        raise MemoryError(f"cannot allocate a gradient of {nbytes} bytes: {cause}") from None
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _give_back(block: mmap.mmap) -> None:
+    with contextlib.suppress(OSError):  # A block that cannot be marked as free is not kept.
+        block.madvise(mmap.MADV_FREE)
+        _spare.append(block)
+    del _spare[:-_MOST_SPARE_BLOCKS]
