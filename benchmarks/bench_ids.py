@@ -83,6 +83,9 @@ ROWS = (
 
 
 def cpu(settings: Settings) -> Iterator[Table]:
+    # glibc reuses blocks up to the largest that it has seen freed, at most 32 MiB. Without this,
+    # chance decides which contenders pay for fresh pages on every call.
+    np.empty(31 << 20, np.uint8)
     yield from _tables(settings, "cpu")
 
 
@@ -95,12 +98,13 @@ def _tables(settings: Settings, device: str) -> Iterator[Table]:
         "Ids and masks, forward (ms)",
         ("job", "logitkit", "eager", "compiled", "NumPy", "copy", "peer ÷ ours", "ours ÷ copy"),
         note="Results equal PyTorch's bit for bit. *copy* moves as many bytes as the result has, "
-        "in order, into existing memory.",
+        "in order, into existing memory. All others allocate their result.",
     )
     backward = Table(
         "Ids and masks, with backward (ms)",
         ("job", "logitkit", "eager", "compiled", "peer ÷ ours", "our error", "eager's error"),
-        note="An error is the gradient's largest distance from float64, over its largest value.",
+        note="An error is the gradient's largest distance from float64, over its largest value. "
+        "On the CPU logitkit reuses the memory of a freed gradient; PyTorch maps fresh pages.",
     )
     for row in ROWS:
         if not settings.wants(row.name):

@@ -20,8 +20,6 @@ namespace {
 
 constexpr int64_t kBatch = 256;
 constexpr int64_t kMostRowsAhead = 16;
-// Rows that recur stay in the cache, so streaming pays later here than in a plain copy.
-constexpr int64_t kSmallestStreamedRows = 2 * kSmallestStreamedOutput;
 
 struct Move {
   const char* from;  // Null for a bad id.
@@ -58,7 +56,7 @@ HWY_INLINE void copy_row(const Move& move, int64_t bytes, const char* later) {
 }
 
 void copy_batch(const Move* moves, int64_t count, int64_t bytes, uint8_t filler, bool stream) {
-  const int64_t ahead = std::min(ceil_div(kPrefetchBytes, bytes), kMostRowsAhead);
+  const int64_t ahead = std::min(ceil_div(kPrefetchBytes / 2, bytes), kMostRowsAhead);
   for (int64_t i = 0; i < count; ++i) {
     const Move& move = moves[i];
     const char* later = moves[std::min(i + ahead, count - 1)].from;
@@ -82,8 +80,8 @@ void copy_rows(const LookupProblem& problem, int64_t begin, int64_t end, int64_t
                int64_t bytes) {
   const Layout<4>& items = problem.items;
   const IdAxis& axis = problem.axis;
-  const bool stream =
-      bytes >= kShortestStreamedBytes && items.count * problem.item_bytes >= kSmallestStreamedRows;
+  const bool stream = bytes >= kShortestStreamedBytes &&
+                      items.count * problem.item_bytes >= kSmallestStreamedOutput;
   Move moves[kBatch];
   int64_t count = 0;
   items.for_each_run(begin, end, [&](int64_t /*at*/, int64_t length, Offsets<4> run) HWY_ATTR {

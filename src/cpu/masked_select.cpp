@@ -1,5 +1,6 @@
 // Masks on the CPU. One pass counts each tile, which tells every thread where its part of the list
 // begins. The second reads the mask as words of 64 bits, and has no branch for each element.
+// That is several times faster than the Compress of Highway 1.0.3.
 #include "cpu/masked_select.h"
 
 #include <algorithm>

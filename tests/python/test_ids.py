@@ -329,3 +329,24 @@ def test_distilgpt2_gives_the_same_logits_and_names_an_added_token(device, disti
         logits("Call the<tool>")
     with pytest.raises(lk.IndexError, match=r"input\[0, 1024\] is 1024, outside the 1024 rows"):
         model(torch.zeros(1, 1025, dtype=torch.int32, device=device))
+
+
+def test_a_large_gradients_memory_is_reused_only_when_nothing_holds_it():
+    table = torch.zeros(1024, 8200).t().requires_grad_()
+
+    def gradient(row):
+        table.grad = None
+        lk.embedding([row], table).sum().backward()
+        return table.grad
+
+    first = gradient(0)
+    address, kept = first.data_ptr(), first[:2]
+    assert first.stride() == table.stride()
+    del first
+    second = gradient(1)
+    assert second.data_ptr() != address
+    assert kept[:, 0].tolist() == [1, 0]
+    del kept
+    third = gradient(2)
+    assert third.data_ptr() == address
+    assert third.sum() == third[2].sum() == second[1].sum() == 1024
