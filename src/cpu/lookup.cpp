@@ -181,8 +181,13 @@ void lookup(Runtime& runtime, const LookupProblem& problem) {
   const int64_t count = problem.items.count;
   const int64_t cost = kItemCost + std::min(bytes, kLongestPiece) / 4;
   if (bytes <= kLongestPiece) {
+    // Rows cost the same, so each thread takes one even share. torch splits the next operator's
+    // work the same way, which leaves each part of the result in the cache of its reader.
+    const int64_t share = ceil_div(count, runtime.executor.workers(count, cost));
     return runtime.executor.for_each(
-        count, cost, [&](int64_t begin, int64_t end, int) { copy(problem, begin, end, 0, bytes); });
+        ceil_div(count, share), share * cost, [&](int64_t begin, int64_t end, int) {
+          copy(problem, begin * share, std::min(count, end * share), 0, bytes);
+        });
   }
   const int64_t pieces = ceil_div(bytes, kLongestPiece);
   runtime.executor.for_each(count * pieces, cost, [&](int64_t begin, int64_t end, int) {

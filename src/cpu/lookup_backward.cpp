@@ -43,6 +43,19 @@ void add_to(Real* HWY_RESTRICT sums, const Real* HWY_RESTRICT terms, int64_t cou
   for (; i < count; ++i) sums[i] += terms[i];
 }
 
+void clear_bytes(char* to, int64_t bytes, bool stream) {
+  int64_t done = 0;
+  if (stream && bytes >= kShortestStreamedBytes) {
+    done = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kCacheLine);
+    if (done > 0) std::memset(to, 0, done);
+    for (; done + kCacheLine <= bytes; done += kCacheLine) {
+      for (int64_t i = 0; i < kCacheLine; i += 4 * kLanes<uint32_t>)
+        put<true>(splat(0U), to + done + i);
+    }
+  }
+  if (done < bytes) std::memset(to + done, 0, bytes - done);
+}
+
 // Some columns of upstream.
 template <class Real>
 struct Columns {
@@ -89,7 +102,6 @@ void sum_rows_as(const LookupBackwardProblem& problem, std::span<const Term> ter
   const int64_t size = dtype_size(problem.dtype);
   const bool stream = problem.whole_grad.count * size >= kSmallestStreamedOutput;
   const Term* const end_of_terms = terms.data() + terms.size();
-  alignas(kCacheLine) static constexpr Real kZeros[kColumns] = {};
   alignas(kCacheLine) Real sums[kColumns];
   for (int64_t item = begin; item < end;) {
     const Offsets<4> run = lines.offsets(item / tiles / places * width);
@@ -106,11 +118,14 @@ void sum_rows_as(const LookupBackwardProblem& problem, std::span<const Term> ter
       for (; column < width && item < end; column += kColumns, ++item) {
         const Columns<Real> columns{upstream.from(column), std::min(kColumns, width - column),
                                     end_of_terms};
-        if (first < last) {
-          std::fill_n(sums, columns.count, Real{0});
-          columns.template add<kGroupLevels>(first, last, sums);
+        const OutStrip to = grad.from(column);
+        if (first == last && to.stride == 1) {
+          clear_bytes(static_cast<char*>(to.data) + to.offset * size, columns.count * size, stream);
+          continue;
         }
-        store_block(first < last ? sums : kZeros, columns.count, grad.from(column), stream);
+        std::fill_n(sums, columns.count, Real{0});
+        columns.template add<kGroupLevels>(first, last, sums);
+        store_block(sums, columns.count, to, stream);
       }
       first = last;
       column = 0;
