@@ -56,7 +56,7 @@ HWY_INLINE void copy_row(const Move& move, int64_t bytes, const char* later) {
 }
 
 void copy_batch(const Move* moves, int64_t count, int64_t bytes, uint8_t filler, bool stream) {
-  const int64_t ahead = std::min(ceil_div(kPrefetchBytes / 2, bytes), kMostRowsAhead);
+  const int64_t ahead = std::min(ceil_div(kPrefetchBytes, bytes), kMostRowsAhead);
   for (int64_t i = 0; i < count; ++i) {
     const Move& move = moves[i];
     const char* later = moves[std::min(i + ahead, count - 1)].from;
@@ -181,8 +181,7 @@ void lookup(Runtime& runtime, const LookupProblem& problem) {
   const int64_t count = problem.items.count;
   const int64_t cost = kItemCost + std::min(bytes, kLongestPiece) / 4;
   if (bytes <= kLongestPiece) {
-    // Rows cost the same, so each thread takes one even share. torch splits the next operator's
-    // work the same way, which leaves each part of the result in the cache of its reader.
+    // Rows cost the same, so each thread takes one even share and writes it in order.
     const int64_t share = ceil_div(count, runtime.executor.workers(count, cost));
     return runtime.executor.for_each(
         ceil_div(count, share), share * cost, [&](int64_t begin, int64_t end, int) {

@@ -263,8 +263,8 @@ void add_tile(const Problem& problem, const Offsets<4>& first, int64_t count, in
   const auto* const upstream = static_cast<const T*>(problem.upstream);
   T* const origin = static_cast<T*>(problem.grad) + first[kTable];
   const int64_t line_step = problem.lines.inner_stride(kTable);
-  // A copy, which the loops can keep in registers.
   const Layout<1>& places = problem.axis.places;
+  // The usual single stride is copied, so that the loops can keep it in a register.
   const int64_t place_step = places.rank == 1 ? places.inner_stride(0) : 0;
   const auto grad = [=, &places](int64_t line, int64_t place) -> T& {
     return origin[line * line_step +

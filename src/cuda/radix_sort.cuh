@@ -47,18 +47,18 @@ struct Pass {
 // The kernels are templates so that they can be defined in a header.
 template <int = 0>
 __global__ void __launch_bounds__(kBlockThreads) count_digits(const __grid_constant__ Pass pass) {
-  __shared__ unsigned long long of_warp[kWarpsInBlock][kDigits];
+  __shared__ unsigned of_warp[kWarpsInBlock][kDigits];
   const int64_t tile = grid_warp();
   if (tile >= pass.num_tiles) return;
-  unsigned long long* counts = of_warp[threadIdx.x / kWarp];
+  unsigned* counts = of_warp[threadIdx.x / kWarp];
   for (int digit = warp_lane(); digit < kDigits; digit += kWarp) counts[digit] = 0;
   __syncwarp();
   for (int64_t i = tile * pass.tile_size + warp_lane(); i < pass.tile_end(tile); i += kWarp) {
-    atomicAdd(&counts[pass.digit(pass.from.keys[i])], 1ULL);
+    atomicAdd(&counts[pass.digit(pass.from.keys[i])], 1U);
   }
   __syncwarp();
   for (int digit = warp_lane(); digit < kDigits; digit += kWarp) {
-    pass.counts[digit * pass.num_tiles + tile] = static_cast<int64_t>(counts[digit]);
+    pass.counts[digit * pass.num_tiles + tile] = counts[digit];
   }
 }
 

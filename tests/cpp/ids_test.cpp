@@ -436,8 +436,11 @@ TEST_P(Ids, GradientRowsMayLieFarApart) {
 }
 
 #if LOGITKIT_WITH_CUDA
-TEST_P(Ids, GraphsReplayLookupsAndRefuseMasks) {
-  if (!on_cuda()) return SUCCEED();
+class IdsInGraphs : public Ids {};
+INSTANTIATE_TEST_SUITE_P(On, IdsInGraphs, ::testing::Values(Backend{"cuda"}),
+                         ::testing::PrintToStringParamName());
+
+TEST_P(IdsInGraphs, LookupsReplayAndMasksAreRefused) {
   const Tensor table = arange({4, 2});
   const Tensor mask = bools({1, 0}, {2});
   Tensor input = ids({0, 1}, {2});
