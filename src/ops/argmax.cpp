@@ -1,0 +1,102 @@
+#include "logitkit/argmax.h"
+
+#include "core/text.h"
+#include "cpu/argmax.h"
+#include "cuda/argmax.h"
+#include "ops/axis.h"
+
+namespace logitkit {
+namespace {
+
+struct Request {
+  Search search;
+  ConstView input;
+  std::optional<View> values;
+  View indices;
+  std::optional<int> dim;
+
+  const char* indices_name() const { return search == Search::kCountNaN ? "counts" : "indices"; }
+};
+
+void plan_whole(const Call& call, const Request& request, ArgmaxProblem& problem) {
+  Dims ones;
+  while (request.indices.rank() > 0 && ones.size() < request.input.rank()) ones.push_back(1);
+  check_tensor(call, request.indices_name(), request.indices, DType::kInt64, ones);
+  problem.rows = fold_layout<ArgmaxProblem::kOperands>({}, {});
+  problem.along = fold_layout<1>(request.input.shape, {request.input.strides});
+  problem.axis_is_inner = true;
+}
+
+void plan_axis(const Call& call, const Request& request, int dim, ArgmaxProblem& problem) {
+  const int axis = call.check_axis("input", request.input, dim);
+  const ConstView input = with_an_axis(request.input);
+  const Dims indices = check_reduced(call, request.indices_name(), request.indices, DType::kInt64,
+                                     input.shape, axis);
+  const Dims values =
+      request.values ? check_reduced(call, "values", *request.values, input.dtype, input.shape, axis)
+                     : Dims{};
+  problem.rows = fold_layout<ArgmaxProblem::kOperands>(
+      without_axis(input.shape, axis), {without_axis(input.strides, axis), values, indices});
+  problem.along = fold_layout<1>({input.shape[axis]}, {Dims{input.strides[axis]}});
+  problem.axis_is_inner = is_inner_axis(input, axis) || problem.rows.count == 1;
+}
+
+void search(Context& context, const char* op, const Request& request) {
+  const Call call(context, op);
+  const ConstView& input = request.input;
+  call.check_view("input", input);
+  call.check_float("input", input);
+  ArgmaxProblem problem{.search = request.search,
+                        .dtype = input.dtype,
+                        .input = input.data,
+                        .values = request.values ? request.values->data : nullptr,
+                        .indices = static_cast<int64_t*>(request.indices.data)};
+  if (request.dim) {
+    plan_axis(call, request, *request.dim, problem);
+  } else {
+    plan_whole(call, request, problem);
+  }
+  if (problem.along.count == 0 && request.search != Search::kCountNaN) {
+    call.fail("input", text(input.shape),
+              text("input has shape ", input.shape, ", so ",
+                   request.dim ? text("axis ", *request.dim) : "it",
+                   " is empty and has no element to pick."));
+  }
+  call.check_apart(request.indices_name(), request.indices,
+                   {{"input", input}, {"values", request.values}});
+  if (request.values) call.check_apart("values", *request.values, {{"input", input}});
+
+  if (problem.rows.count == 0) return;
+  if (!call.on_cuda()) {
+    cpu::argmax(call.runtime(), problem);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::argmax(call.runtime(), problem);
+  }
+}
+
+}  // namespace
+
+void argmax(Context& context, const ConstView& input, const View& indices, std::optional<int> dim) {
+  search(context, "argmax", {Search::kLargest, input, {}, indices, dim});
+}
+
+void argmin(Context& context, const ConstView& input, const View& indices, std::optional<int> dim) {
+  search(context, "argmin", {Search::kSmallest, input, {}, indices, dim});
+}
+
+void max(Context& context, const ConstView& input, const View& values, const View& indices,
+         int dim) {
+  search(context, "max", {Search::kLargest, input, values, indices, dim});
+}
+
+void min(Context& context, const ConstView& input, const View& values, const View& indices,
+         int dim) {
+  search(context, "min", {Search::kSmallest, input, values, indices, dim});
+}
+
+void count_nan(Context& context, const ConstView& input, const View& counts,
+               std::optional<int> dim) {
+  search(context, "count_nan", {Search::kCountNaN, input, {}, counts, dim});
+}
+
+}  // namespace logitkit

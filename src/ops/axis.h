@@ -1,0 +1,34 @@
+// Checks that the operators along one axis share.
+#pragma once
+
+#include "math/axis.h"
+#include "ops/call.h"
+
+namespace logitkit {
+
+// A tensor of shape () as one of shape (1). Any other stays as it is.
+template <class Void>
+BasicView<Void> with_an_axis(BasicView<Void> view) {
+  if (view.rank() == 0) view.shape = view.strides = {1};
+  return view;
+}
+
+template <class Void>
+AxisTensor<Void> along_axis(const BasicView<Void>& view, int axis) {
+  return {view.data, view.dtype, view.strides[axis]};
+}
+
+// check_view, check_dtype and check_shape.
+void check_tensor(const Call& call, const char* name, const ConstView& view, DType dtype,
+                  const Dims& shape);
+
+// Checks a tensor that has `shape` without `axis`, or with it at size 1. Returns its strides
+// without that axis.
+Dims check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
+                   const Dims& shape, int axis);
+
+// Whether no other axis has a shorter stride. Axes of size 1 count too, so that a row alone is
+// summed in the same order as in its batch.
+bool is_inner_axis(const ConstView& view, int axis);
+
+}  // namespace logitkit

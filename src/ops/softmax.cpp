@@ -1,0 +1,107 @@
+#include "ops/softmax.h"
+
+#include "cpu/softmax.h"
+#include "cuda/softmax.h"
+#include "logitkit/softmax.h"
+#include "ops/axis.h"
+
+namespace logitkit {
+namespace {
+
+// A checked tensor beside the input.
+template <class Void>
+struct Operand {
+  AxisTensor<Void> along;
+  Dims row_strides;
+};
+
+template <class Void>
+Operand<Void> checked(const Call& call, const char* name, const BasicView<Void>& view,
+                      const ConstView& input, int axis, bool reduced) {
+  if (reduced) {
+    return {{view.data, view.dtype, 0},
+            check_reduced(call, name, view, input.dtype, with_an_axis(input).shape, axis)};
+  }
+  check_tensor(call, name, view, input.dtype, input.shape);
+  return {along_axis(with_an_axis(view), axis), without_axis(view.strides, axis)};
+}
+
+void run(const Call& call, SoftmaxKind kind, const ConstView& input, int axis,
+         const Operand<const void>& upstream, const Operand<void>& out) {
+  const SoftmaxProblem problem{
+      .kind = kind,
+      .size = input.shape[axis],
+      .axis_is_inner = is_inner_axis(input, axis),
+      .input = along_axis(input, axis),
+      .upstream = upstream.along,
+      .out = out.along,
+      .rows = fold_layout<SoftmaxProblem::kOperands>(
+          without_axis(input.shape, axis),
+          {without_axis(input.strides, axis), upstream.row_strides, out.row_strides})};
+  if (problem.rows.count == 0 || (problem.size == 0 && problem.writes_elements())) return;
+  const Workspace::Scope scope(call.runtime().workspace);
+  if (!call.on_cuda()) {
+    cpu::softmax(call.runtime(), problem);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::softmax(call.runtime(), problem);
+  }
+}
+
+void softmax_call(Context& context, const char* op, SoftmaxKind kind, const ConstView& input,
+                  const std::optional<ConstView>& upstream, const View& out, int dim) {
+  const Call call(context, op);
+  call.check_view("input", input);
+  call.check_float("input", input);
+  const int axis = call.check_axis("input", input, dim);
+  const char* out_name = upstream ? "grad" : "out";
+  const auto from = upstream ? checked(call, "upstream", *upstream, input, axis,
+                                       kind == SoftmaxKind::kLogSumExpBackward)
+                             : Operand<const void>{};
+  const auto to = checked(call, out_name, out, input, axis, kind == SoftmaxKind::kLogSumExp);
+  call.check_apart(out_name, out, {{"input", input}, {"upstream", upstream}});
+  run(call, kind, with_an_axis(input), axis, from, to);
+}
+
+}  // namespace
+
+const double* row_normalizers(const Call& call, const ConstView& logits) {
+  const int axis = logits.rank() - 1;
+  Dims shape = logits.shape;
+  shape[axis] = 2;
+  auto* normalizers = call.runtime().workspace.take<double>(element_count(shape));
+  run(call, SoftmaxKind::kNormalizers, logits, axis, {},
+      {{normalizers, DType::kFloat64, 0}, without_axis(contiguous_strides(shape), axis)});
+  return normalizers;
+}
+
+void softmax(Context& context, const ConstView& input, const View& out, int dim) {
+  softmax_call(context, "softmax", SoftmaxKind::kSoftmax, input, {}, out, dim);
+}
+
+void log_softmax(Context& context, const ConstView& input, const View& out, int dim) {
+  softmax_call(context, "log_softmax", SoftmaxKind::kLogSoftmax, input, {}, out, dim);
+}
+
+void logsumexp(Context& context, const ConstView& input, const View& out, int dim) {
+  softmax_call(context, "logsumexp", SoftmaxKind::kLogSumExp, input, {}, out, dim);
+}
+
+void softmax_backward(Context& context, const ConstView& input, const ConstView& upstream,
+                      const View& grad, int dim) {
+  softmax_call(context, "softmax_backward", SoftmaxKind::kSoftmaxBackward, input, upstream, grad,
+               dim);
+}
+
+void log_softmax_backward(Context& context, const ConstView& input, const ConstView& upstream,
+                          const View& grad, int dim) {
+  softmax_call(context, "log_softmax_backward", SoftmaxKind::kLogSoftmaxBackward, input, upstream,
+               grad, dim);
+}
+
+void logsumexp_backward(Context& context, const ConstView& input, const ConstView& upstream,
+                        const View& grad, int dim) {
+  softmax_call(context, "logsumexp_backward", SoftmaxKind::kLogSumExpBackward, input, upstream,
+               grad, dim);
+}
+
+}  // namespace logitkit

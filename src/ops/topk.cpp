@@ -1,0 +1,111 @@
+#include "ops/topk.h"
+
+#include "core/text.h"
+#include "cpu/topk.h"
+#include "cuda/topk.h"
+#include "logitkit/topk.h"
+#include "ops/axis.h"
+#include "ops/id_error.h"
+
+namespace logitkit {
+namespace {
+
+void raise_bad_index(const Fault& fault) {
+  raise_id_error(fault, text("the axis's range [0, ", fault.site.bound, ")"),
+                 "Pass the indices that the forward call wrote.");
+}
+
+// `view` with an axis of size 1 inserted.
+ConstView with_axis_at(const ConstView& view, int axis) {
+  ConstView result{view.data, view.dtype, {}, {}, view.device};
+  for (int i = 0; i <= view.rank(); ++i) {
+    const int from = i < axis ? i : i - 1;
+    result.shape.push_back(i == axis ? 1 : view.shape[from]);
+    result.strides.push_back(i == axis ? 0 : view.strides[from]);
+  }
+  return result;
+}
+
+}  // namespace
+
+void run_topk(const Call& call, const ConstView& input, const std::optional<View>& values,
+              const View& indices, int axis) {
+  const TopkProblem problem{
+      .size = input.shape[axis],
+      .k = indices.shape[axis],
+      .input = along_axis(input, axis),
+      .values = values ? along_axis(*values, axis) : AxisTensor<void>{},
+      .indices = {static_cast<int64_t*>(indices.data), DType::kInt64, indices.strides[axis]},
+      .rows = fold_layout<TopkProblem::kOperands>(
+          without_axis(input.shape, axis),
+          {without_axis(input.strides, axis), values ? without_axis(values->strides, axis) : Dims{},
+           without_axis(indices.strides, axis)})};
+  if (problem.k == 0 || problem.rows.count == 0) return;
+  const Workspace::Scope scope(call.runtime().workspace);
+  if (!call.on_cuda()) {
+    cpu::topk(call.runtime(), problem);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::topk(call.runtime(), problem);
+  }
+}
+
+void topk(Context& context, const ConstView& input, int64_t k, const View& values,
+          const View& indices, int dim) {
+  const Call call(context, "topk");
+  call.check_view("input", input);
+  call.check_float("input", input);
+  const int axis = call.check_axis("input", input, dim);
+  Dims shape = with_an_axis(input).shape;
+  if (k < 0 || k > shape[axis]) {
+    call.fail("k", k,
+              text("k is ", k, ", but axis ", axis, " of input ", input.shape, " has ", shape[axis],
+                   " elements, so it must be in [0, ", shape[axis], "]."));
+  }
+  shape[axis] = k;
+  if (input.rank() == 0 && k == 1) shape = {};
+  check_tensor(call, "values", values, input.dtype, shape);
+  check_tensor(call, "indices", indices, DType::kInt64, shape);
+  call.check_apart("values", values, {{"input", input}, {"indices", indices}});
+  call.check_apart("indices", indices, {{"input", input}});
+  run_topk(call, with_an_axis(input), with_an_axis(values), with_an_axis(indices), axis);
+}
+
+void topk_backward(Context& context, const ConstView& indices, const ConstView& upstream,
+                   const View& grad, int dim) {
+  Call call(context, "topk_backward");
+  call.never_wait();
+  call.check_view("grad", grad);
+  call.check_float("grad", grad);
+  const int axis = call.check_axis("grad", grad, dim);
+  const View out = with_an_axis(grad);
+  Dims shape = out.shape;
+  const bool has_axis = indices.rank() == shape.size();
+  if (has_axis) shape[axis] = indices.shape[axis];
+  check_tensor(call, "indices", indices, DType::kInt64,
+               has_axis ? shape : without_axis(shape, axis));
+  check_tensor(call, "upstream", upstream, grad.dtype, indices.shape);
+  call.check_apart("grad", grad, {{"indices", indices}, {"upstream", upstream}});
+
+  const ConstView picks = has_axis ? indices : with_axis_at(indices, axis);
+  Dims row_strides = out.strides;
+  row_strides[axis] = 0;
+  const TopkBackwardProblem problem{
+      .size = out.shape[axis],
+      .indices = static_cast<const int64_t*>(indices.data),
+      .upstream = upstream.data,
+      .grad = along_axis(out, axis),
+      .whole_grad = fold_layout<1>(out.shape, {out.strides}),
+      .picks = fold_layout<TopkBackwardProblem::kOperands>(
+          picks.shape, {picks.strides, (has_axis ? upstream : with_axis_at(upstream, axis)).strides,
+                        row_strides}),
+      .faults = call.fault_sink("indices", indices,
+                                {.raise = raise_bad_index, .bound = out.shape[axis]})};
+  if (!call.on_cuda()) {
+    cpu::topk_backward(call.runtime(), problem);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::topk_backward(call.runtime(), problem);
+  }
+  call.finish();
+}
+
+}  // namespace logitkit
