@@ -1,0 +1,155 @@
+"""Sampling and the operators along a row, beside PyTorch, NumPy and llama.cpp."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import llama_sampler
+import logitkit as lk
+from harness import Job, Settings, Table, ms, race, ratio, read_limit
+
+VOCABULARY = 128256
+BATCHES = (1, 64)
+K = 50
+FILTERS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "top_k 50, top_p .9": {"top_k": K, "top_p": 0.9},
+    "top_p .9": {"top_p": 0.9},
+}
+# The deviation of the logits.
+SPREADS = {"": 3.0, ", flat": 0.1, ", peaked": 10.0}
+
+
+def filtered(logits: Tensor, top_k: int | None = None, top_p: float | None = None) -> Tensor:
+    """The usual PyTorch recipe's probabilities. After top_k it sorts only what is left."""
+    if top_k is None and top_p is None:
+        return logits.softmax(-1)
+    values, order = logits.sort(descending=True) if top_k is None else logits.topk(top_k)
+    probs = values.softmax(-1)
+    if top_p is not None:
+        probs = probs.masked_fill(probs.cumsum(-1) - probs >= top_p, 0)
+    return torch.zeros_like(logits).scatter_(-1, order, probs)
+
+
+def recipe(logits: Tensor, **filters: Any) -> Tensor:
+    return torch.multinomial(filtered(logits, **filters), 1)
+
+
+def sampling_error(logits: Tensor, filters: dict[str, Any], token: Tensor) -> float:
+    """The total variation distance from float64's probabilities."""
+    exact = filtered(logits.double(), **filters)
+    exact /= exact.sum(-1, keepdim=True)
+    # Sorted, since which of two equal logits top_p keeps is a matter of taste.
+    probs = lk.sampling_probs(logits, **filters)
+    error = float((probs.sort().values - exact.sort().values).abs().sum(-1).max()) / 2
+    if not error < 1e-4 or not bool((probs.gather(-1, token[:, None]) > 0).all()):
+        raise AssertionError(f"sampling with {filters} is off by {error}")
+    return error
+
+
+def sampling(settings: Settings, device: str) -> Table:
+    on_cpu = device == "cpu"
+    llama = llama_sampler.library() if on_cpu else None
+    table = Table(
+        "Sampling, ms",
+        ["logits", "filters", "logitkit", "PyTorch recipe", "speed-up"]
+        + (["llama.cpp", "speed-up"] if llama else [])
+        + ["error"],
+        note="The error is the total variation distance from float64's probabilities.",
+    )
+    if on_cpu and llama is None:
+        table.note += f" llama.cpp is not installed, so it was not timed: `{llama_sampler.INSTALL}`."
+    shapes = [(1, form) for form in SPREADS] if on_cpu else [(rows, "") for rows in BATCHES]
+    for rows, form in shapes:
+        name = f"{rows} × {VOCABULARY} f32{form}"
+        logits = torch.randn(rows, VOCABULARY, device=device) * SPREADS[form]
+        for label, filters in FILTERS.items():
+            if not settings.wants(f"sample {name} {label}"):
+                continue
+            sampler = lk.Sampler(0, **filters)
+            error = sampling_error(logits, filters, sampler.sample(logits))
+            jobs: dict[str, Job] = {
+                "ours": functools.partial(sampler.sample, logits),
+                "recipe": functools.partial(recipe, logits, **filters),
+            }
+            if llama:
+                jobs["llama"] = chain = llama_sampler.Chain(llama, logits[0].numpy(), **filters)
+                if not lk.sampling_probs(logits, **filters)[0, chain()] > 0:
+                    raise AssertionError(f"llama.cpp drew a token that {label} should drop")
+            with contextlib.nullcontext() if on_cpu else lk.deferred_checks():
+                times = race(jobs, settings.repeats, device)
+            lk.check()
+            ours = times.pop("ours")
+            peers = [cell for time in times.values() for cell in (ms(time), ratio(time, ours))]
+            table.add(name, label, ms(ours), *peers, f"{error:.0e}")
+    return table
+
+
+def largest_error(result: Any, exact: Any) -> float:
+    """Relative for floats. Indices must be equal, unless their values tie."""
+    if isinstance(result, tuple):
+        result, exact = result[0], exact[0]
+    error = float(((result - exact).abs() / exact.abs().clamp(min=1e-30)).max())
+    if not error < 1e-5:
+        raise AssertionError(f"a result is off by {error}")
+    return error
+
+
+def along_rows(settings: Settings, device: str) -> Table:
+    on_cpu = device == "cpu"
+    operators: dict[str, Callable[[Any, Any], Any]] = {
+        "argmax": lambda module, x: module.argmax(x, -1),
+        f"topk {K}": lambda module, x: module.topk(x, K),
+        "softmax": lambda module, x: module.softmax(x, -1),
+        "log_softmax": lambda module, x: module.log_softmax(x, -1),
+        "logsumexp": lambda module, x: module.logsumexp(x, -1),
+    }
+    table = Table(
+        "Along a row, ms",
+        ["operator", "logits", "logitkit", "fastest peer", "its time", "speed-up"]
+        + (["of a read"] if on_cpu else [])
+        + ["error"],
+        note="The peers are PyTorch, eager and compiled"
+        + (", and NumPy for argmax, where logitkit also takes the NumPy array." if on_cpu else "."),
+    )
+    for label, operator in operators.items():
+        for rows in BATCHES:
+            name = f"{rows} × {VOCABULARY} f32"
+            if not settings.wants(f"{label} {name}"):
+                continue
+            logits = torch.randn(rows, VOCABULARY, device=device) * 3
+            error = largest_error(operator(lk, logits), operator(torch, logits.double()))
+            eager = functools.partial(operator, torch)
+            jobs: dict[str, Job] = {
+                "ours": functools.partial(operator, lk, logits),
+                "eager": functools.partial(eager, logits),
+            }
+            if not label.startswith("topk"):  # For topk the compiler only calls the eager kernel.
+                jobs["compiled"] = functools.partial(torch.compile(eager, dynamic=False), logits)
+            if on_cpu:
+                jobs["read"] = read_limit(logits)
+            if on_cpu and label == "argmax":
+                jobs["ours"] = functools.partial(operator, lk, logits.numpy())
+                jobs["NumPy"] = functools.partial(operator, np, logits.numpy())
+            times = race(jobs, settings.repeats, device)
+            ours = times.pop("ours")
+            limit = [ratio(ours, times.pop("read"))] if on_cpu else []
+            peer = min(times, key=times.__getitem__)
+            against = peer, ms(times[peer]), ratio(times[peer], ours)
+            table.add(label, name, ms(ours), *against, *limit, f"{error:.0e}")
+    return table
+
+
+def cpu(settings: Settings) -> Iterator[Table]:
+    yield sampling(settings, "cpu")
+    yield along_rows(settings, "cpu")
+
+
+def gpu(settings: Settings) -> Iterator[Table]:
+    yield sampling(settings, "cuda")
+    yield along_rows(settings, "cuda")

@@ -1,0 +1,66 @@
+"""topk for tensors, and the gradient that it shares with max and min."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitkit import _axis, _native
+from logitkit._torch import tensors
+
+
+def topk(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
+    input = tensors.checked("topk", "input", input)
+    if tensors.can_call_directly(input):
+        return _run(input, k, dim)
+    return with_own_indices(*_forward(input, k, dim))
+
+
+def with_own_indices(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Backward keeps the indices, so the caller gets a copy that it may change."""
+    return values, indices.clone() if values.requires_grad else indices
+
+
+def save_picks(ctx: Any, input: Tensor, indices: Tensor, dim: int) -> None:
+    ctx.save_for_backward(indices)
+    ctx.mark_non_differentiable(indices)
+    ctx.shape, ctx.dim = input.shape, dim
+
+
+def differentiate(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    grad = _backward(*ctx.saved_tensors, upstream, ctx.shape, ctx.dim)
+    return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _outputs(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
+    shape = _axis.topk_shape(input.shape, k, dim)
+    return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
+
+
+def _run(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
+    results = _outputs(input, k, dim)
+    _native.topk(input, k, *results, dim)
+    return results
+
+
+def _backward_output(indices: Tensor, upstream: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    return tensors.empty(upstream, shape, upstream.dtype)
+
+
+def _run_backward(indices: Tensor, upstream: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    grad = _backward_output(indices, upstream, shape, dim)
+    _native.topk_backward(indices, upstream, grad, dim)
+    return grad
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    save_picks(ctx, inputs[0], output[1], inputs[2])
+
+
+_forward = torch.library.custom_op("logitkit::topk", _run, mutates_args=())
+_forward.register_fake(_outputs)
+_forward.register_autograd(differentiate, setup_context=_setup_context)
+_backward = torch.library.custom_op("logitkit::topk_backward", _run_backward, mutates_args=())
+_backward.register_fake(_backward_output)
+tensors.refuse_double_backward(_backward, "topk, max or min")
