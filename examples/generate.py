@@ -18,8 +18,8 @@ def generate(model: Any, prompt: list[int], sampler: lk.Sampler, limit: int) -> 
     cache = None
     while len(output) < limit:
         fresh = torch.tensor([output[-1:] or prompt], device=model.device)
-        result = model(fresh, past_key_values=cache, use_cache=True)
-        cache = result.past_key_values
+        result = model(fresh, cache=cache, use_cache=True)
+        cache = result.cache
         token = int(sampler.sample(result.logits[0, -1], prompt_ids=prompt, output_ids=output))
         if token in (ends if isinstance(ends, list) else [ends]):
             return

@@ -51,7 +51,9 @@ def _search(op: str, input: ArrayLike, dim: int | None, keepdim: bool) -> Any:
 
         return with_torch.search(input, op, dim, bool(keepdim))
     array = _arrays.as_floats(op, "input", input)
-    out = np.empty(_axis.reduced_shape(array.shape, dim, keepdim), np.int64)
+    # A decode loop's case comes first, as a microsecond shows there.
+    is_last = dim == -1 and not keepdim
+    out = np.empty(array.shape[:-1] if is_last else _axis.reduced_shape(array.shape, dim, keepdim), np.int64)
     getattr(_native, op)(array, out, dim)
     return out
 

@@ -20,26 +20,19 @@ Place: TypeAlias = Callable[[str, str, Any, Convert], Any]
 _LISTS = (list, tuple, range)
 
 
-class SampleSettings(NamedTuple):
-    """The extension reads these by position. The first NUMBERS may be numbers."""
-
-    seed: Any
-    step: Any
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    min_p: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    frequency_penalty: Any
-    bias_ids: Any
-    bias_values: Any
-    allowed: Any
-    prompt_ids: Any
-    output_ids: Any
-
-
-NUMBERS = 9
+# What `sample_settings` returns, which the extension reads by position.
+NUMBERS = (
+    "seed",
+    "step",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+SETTINGS = (*NUMBERS, "bias_ids", "bias_values", "allowed", "prompt_ids", "output_ids")
 
 
 class Filters(NamedTuple):
@@ -58,21 +51,29 @@ class Filters(NamedTuple):
     frequency_penalty: Any
 
 
-def sample_settings(op: str, place: Place, seed: Any, step: Any, given: Filters) -> SampleSettings:
-    return SampleSettings(
+def sample_settings(
+    op: str, place: Place, seed: Any, step: Any, given: Filters
+) -> tuple[Any, ...]:
+    """The values of SETTINGS. A decode loop calls it for each token, so floats pass at once."""
+    heat, top_k, top_p, min_p, bias, allowed, prompt, output, repeat, presence, frequency = given
+    return (
         None if seed is None else _integers(op, place, "seed", seed, _seed),
         None if step is None else _integers(op, place, "step", step, _bits),
-        _numbers(op, place, "temperature", given.temperature, 1.0),
-        0 if given.top_k is None else _integers(op, place, "top_k", given.top_k, _top_k),
-        _numbers(op, place, "top_p", given.top_p, 1.0),
-        _numbers(op, place, "min_p", given.min_p, 0.0),
-        _numbers(op, place, "repetition_penalty", given.repetition_penalty, 1.0),
-        _numbers(op, place, "presence_penalty", given.presence_penalty, 0.0),
-        _numbers(op, place, "frequency_penalty", given.frequency_penalty, 0.0),
-        *((None, None) if given.logit_bias is None else _bias(op, place, given.logit_bias)),
-        None if given.allowed is None else place(op, "allowed", given.allowed, _arrays.as_array),
-        None if given.prompt_ids is None else _ids(op, place, "prompt_ids", given.prompt_ids),
-        None if given.output_ids is None else _ids(op, place, "output_ids", given.output_ids),
+        heat if type(heat) is float else _numbers(op, place, "temperature", heat, 1.0),
+        0 if top_k is None else _integers(op, place, "top_k", top_k, _top_k),
+        top_p if type(top_p) is float else _numbers(op, place, "top_p", top_p, 1.0),
+        0.0 if min_p is None else _numbers(op, place, "min_p", min_p, 0.0),
+        repeat if type(repeat) is float else _numbers(op, place, "repetition_penalty", repeat, 1.0),
+        presence
+        if type(presence) is float
+        else _numbers(op, place, "presence_penalty", presence, 0.0),
+        frequency
+        if type(frequency) is float
+        else _numbers(op, place, "frequency_penalty", frequency, 0.0),
+        *((None, None) if bias is None else _bias(op, place, bias)),
+        None if allowed is None else place(op, "allowed", allowed, _arrays.as_array),
+        None if prompt is None else _ids(op, place, "prompt_ids", prompt),
+        None if output is None else _ids(op, place, "output_ids", output),
     )
 
 
@@ -94,8 +95,6 @@ def _map(function: Callable[[Any], Any], nested: Any) -> Any:
 
 
 def _numbers(op: str, place: Place, name: str, value: Any, neutral: float) -> Any:
-    if type(value) is float:
-        return value
     if value is None:
         return neutral
     if isinstance(value, _LISTS):
@@ -108,8 +107,8 @@ def _numbers(op: str, place: Place, name: str, value: Any, neutral: float) -> An
 def _integers(
     op: str, place: Place, name: str, value: Any, read: Callable[[str, str, Any], int]
 ) -> Any:
-    if isinstance(value, int):
-        return read(op, name, value)
+    if type(value) is int and 0 <= value < 1 << 63:
+        return value
     if isinstance(value, _LISTS):
         value = _map(lambda one: read(op, name, one), value)
     elif not _is_array(value):

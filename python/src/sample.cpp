@@ -16,7 +16,7 @@ PerRow<T> per_row(Invocation& call, const char* name, nb::handle value) {
   return static_cast<T>(nb::cast<std::conditional_t<std::is_integral_v<T>, int64_t, T>>(value));
 }
 
-// `given` holds the fields of the package's SampleSettings.
+// `given` holds the package's SETTINGS.
 SampleOptions read_options(Invocation& call, const nb::tuple& given, bool flags) {
   const auto bits = [&](const char* name, nb::handle value) {
     return value.is_none() ? std::nullopt : std::optional(per_row<uint64_t>(call, name, value));

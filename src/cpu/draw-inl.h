@@ -15,21 +15,40 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
-// Weigher::unrounded. With kFilters it is 0 below min_p, and for a logit below `floor`.
-template <bool kFilters>
-HWY_INLINE Vec<float> unrounded_weights(Vec<float> logits, const Weigher& weigher, float floor) {
-  const auto scaled = (logits - splat(weigher.max)) * splat(weigher.rate);
-  const auto power = hn::Max(scaled, splat(kLowestPower));
-  const auto rounded = power + splat(kPowerRounder);
-  const auto f = power + (splat(kPowerRounder) - rounded);
-  auto mantissa = splat(fraction_term(0));
+// Weigher::unrounded in place. With kFilters it rounds to 0 below min_p, and for a logit below `floor`.
+// The vectors go through each step together, since one alone is a long chain that a core waits on.
+template <bool kFilters, int kCount>
+HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher& weigher,
+                                     float floor) {
+  Vec<float> f[kCount];
+  Vec<float> rounded[kCount];
+  Vec<float> mantissa[kCount];
+#pragma GCC unroll 4
+  for (int j = 0; j < kCount; ++j) {
+    f[j] = hn::Max((logits[j] - splat(weigher.max)) * splat(weigher.rate), splat(kLowestPower));
+    if constexpr (kFilters) {
+      f[j] = hn::IfThenElse(hn::Ge(logits[j], splat(floor)), f[j], splat(kLowestPower));
+    }
+  }
+#pragma GCC unroll 4
+  for (int j = 0; j < kCount; ++j) {
+    rounded[j] = f[j] + splat(kPowerRounder);
+    f[j] = f[j] + (splat(kPowerRounder) - rounded[j]);
+    mantissa[j] = splat(fraction_term(0));
+  }
 #pragma GCC unroll 8
-  for (int i = 1; i < kFractionTerms; ++i) mantissa = mantissa * f + splat(fraction_term(i));
-  const auto weights = lanes_as<float>(lanes_as<uint32_t>(mantissa) +
-                                       hn::ShiftLeft<23>(lanes_as<uint32_t>(rounded)));
-  if constexpr (!kFilters) return weights;
-  return hn::IfThenElseZero(
-      hn::And(hn::Ge(logits, splat(floor)), hn::Ge(weights, splat(weigher.lightest))), weights);
+  for (int i = 1; i < kFractionTerms; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kCount; ++j) mantissa[j] = mantissa[j] * f[j] + splat(fraction_term(i));
+  }
+#pragma GCC unroll 4
+  for (int j = 0; j < kCount; ++j) {
+    logits[j] = lanes_as<float>(lanes_as<uint32_t>(mantissa[j]) +
+                                hn::ShiftLeft<23>(lanes_as<uint32_t>(rounded[j])));
+    if constexpr (kFilters) {
+      logits[j] = hn::IfThenElseZero(hn::Ge(logits[j], splat(weigher.lightest)), logits[j]);
+    }
+  }
 }
 
 // Sums the weights of up to kMostAtOnce logits. A weight is rounded in two halves of 20 bits, each
@@ -44,22 +63,25 @@ HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Wei
   constexpr float kLowRounder = 0x1.8p23F;
   auto highs = splat(0U);
   auto lows = splat(0U);
-  const auto add = [&](Vec<float> x) HWY_ATTR {
-    const auto weights = unrounded_weights<kFilters>(x, weigher, floor);
-    const auto high = weights + splat(kHighRounder);
-    const auto low = (weights - (high - splat(kHighRounder))) + splat(kLowRounder);
-    highs = highs + lanes_as<uint32_t>(high);
-    lows = lows + lanes_as<uint32_t>(low);
+  const auto add = [&](const float* from) HWY_ATTR __attribute__((always_inline)) {
+    Vec<float> weights[4] = {load(from), load(from + kN), load(from + 2 * kN), load(from + 3 * kN)};
+    to_unrounded_weights<kFilters>(weights, weigher, floor);
+#pragma GCC unroll 4
+    for (const auto weight : weights) {
+      const auto high = weight + splat(kHighRounder);
+      const auto low = (weight - (high - splat(kHighRounder))) + splat(kLowRounder);
+      highs = highs + lanes_as<uint32_t>(high);
+      lows = lows + lanes_as<uint32_t>(low);
+    }
   };
   int64_t i = 0;
-#pragma GCC unroll 2
-  for (; i + kN <= count; i += kN) add(load(logits + i));
+  for (; i + 4 * kN <= count; i += 4 * kN) add(logits + i);
   if (i < count) {
-    float padded[kN];
-    std::fill_n(padded, kN, -infinity<float>());
+    float padded[4 * kN];
+    std::fill_n(padded, 4 * kN, -infinity<float>());
     std::copy(logits + i, logits + count, padded);
-    add(load(padded));
-    i += kN;
+    add(padded);
+    i += 4 * kN;
   }
   // The rounders' own bits were summed too, modulo 2^32.
   const auto half = [&](Vec<uint32_t> sums, float rounder) HWY_ATTR {
@@ -90,10 +112,10 @@ class KeptWeights {
         lightest_power_(weigher.lightest > 1 ? std::log2(weigher.lightest) - (kWeightBits + 0.01F)
                                              : kLowestPower + 0.5F) {}
 
-  // Writes each block's weight to `sums`, and returns their total.
-  HWY_INLINE uint64_t sum_blocks(const ScannedRow<float>& row, uint64_t* sums) const {
-    uint64_t total = 0;
-    for (int64_t b = 0, blocks = row.blocks(); b < blocks; ++b) {
+  // Writes the weight of each block of [begin, end) to `sums`.
+  HWY_NOINLINE void sum_blocks(const ScannedRow<float>& row, int64_t begin, int64_t end,
+                               uint64_t* sums) const {
+    for (int64_t b = begin; b < end; ++b) {
       sums[b] = 0;
       const float top = row.maxima[b];
       if (top < cut_.logit || (top - weigher_.max) * weigher_.rate < lightest_power_) continue;
@@ -101,9 +123,7 @@ class KeptWeights {
         sums[b] += filters_ ? block_weight<true>(row.values + at, count, weigher_, floor)
                             : block_weight<false>(row.values + at, count, weigher_, floor);
       });
-      total += sums[b];
     }
-    return total;
   }
 
   // The first index at which the running sum of weights exceeds `target`.
@@ -127,7 +147,9 @@ class KeptWeights {
     for_each_side(0, count, [&](int64_t at, int64_t length, float floor) HWY_ATTR {
       Prefetcher idle{logits};
       map_elements(logits + at, out + at, length, false, idle, [=](Vec<float> x) HWY_ATTR {
-        return hn::Round(unrounded_weights<true>(x, weigher, floor)) / splat(divisor);
+        Vec<float> weights[1] = {x};
+        to_unrounded_weights<true>(weights, weigher, floor);
+        return hn::Round(weights[0]) / splat(divisor);
       });
     });
   }

@@ -3,6 +3,7 @@
 #include "cpu/sample.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "cpu/dispatch.h"
@@ -60,7 +61,9 @@ void ban_tokens(const TokenList& allowed, float* HWY_RESTRICT logits, int64_t co
 // One worker's scratch memory, and the steps of a row.
 class RowSampler {
  public:
-  void prepare(Workspace& workspace, const SampleProblem& problem) {
+  void prepare(Runtime& runtime, const SampleProblem& problem) {
+    Workspace& workspace = runtime.workspace;
+    idle_threads_ = problem.rows.count == 1 ? &runtime.executor : nullptr;
     problem_ = &problem;
     const int64_t count = problem.vocabulary;
     const bool copies = problem.has_allowed || problem.has_lists() || problem.logits.stride != 1 ||
@@ -134,8 +137,21 @@ class RowSampler {
     return {logit, last};
   }
 
+  // Fills `sums_`, and returns their total.
+  uint64_t weigh(const Row& row, const KeptWeights& kept) {
+    if (idle_threads_ == nullptr) {
+      kept.sum_blocks(row, 0, row.blocks(), sums_);
+    } else {
+      idle_threads_->for_each(row.blocks(), row.block, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+        const ExactArithmetic exact;
+        kept.sum_blocks(row, begin, end, sums_);
+      });
+    }
+    return std::accumulate(sums_, sums_ + row.blocks(), uint64_t{0});
+  }
+
   Cut nucleus(const Row& row, const Weigher& weigher, const Cut& of_top_k, float top_p) {
-    const uint64_t total = KeptWeights(weigher, of_top_k).sum_blocks(row, sums_);
+    const uint64_t total = weigh(row, KeptWeights(weigher, of_top_k));
     const uint64_t need = nucleus_weight(top_p, total);
     // The tokens lighter than this cannot even make up what is dropped.
     const float light = static_cast<float>(total - need) / static_cast<float>(row.count);
@@ -170,7 +186,7 @@ class RowSampler {
     weigher = weigher.with_min_p(settings.min_p);
 
     const KeptWeights kept(weigher, cut);
-    const uint64_t total = kept.sum_blocks(row, sums_);
+    const uint64_t total = weigh(row, kept);
     if (problem_->probs.data == nullptr) {
       const int64_t at = kept.locate(row, sums_, drawn_weight(problem_->random(index), total));
       return indices != nullptr ? indices[at] : at;
@@ -184,6 +200,7 @@ class RowSampler {
   }
 
   const SampleProblem* problem_;
+  Executor* idle_threads_;  // Null if they have rows of their own.
   float* copy_;  // Null if the logits are read where they lie.
   uint32_t* marks_;
   float* probs_;
@@ -198,7 +215,7 @@ void sample_rows(Runtime& runtime, const SampleProblem& problem) {
   const int64_t cost = problem.vocabulary + kRowCost;
   const int workers = runtime.executor.workers(problem.rows.count, cost);
   auto* samplers = runtime.workspace.take<RowSampler>(workers);
-  for (int i = 0; i < workers; ++i) samplers[i].prepare(runtime.workspace, problem);
+  for (int i = 0; i < workers; ++i) samplers[i].prepare(runtime, problem);
   runtime.executor.for_each(problem.rows.count, cost,
                             [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
                               const ExactArithmetic exact;

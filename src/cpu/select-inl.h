@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <limits>
 #include <optional>
@@ -87,6 +88,38 @@ HWY_INLINE int64_t find_first(const T* values, int64_t count, Real wanted) {
   return i;
 }
 
+// A bit for each lane, the first lowest.
+template <class Real>
+HWY_INLINE unsigned bits_of(hn::Mask<Tag<Real>> mask) {
+  uint8_t bytes[8] = {};
+  hn::StoreMaskBits(Tag<Real>(), mask, bytes);
+  return bytes[0] | (kLanes<Real> > 8 ? bytes[1] << 8 : 0);
+}
+
+// For each set of lanes, their numbers in order.
+template <class Real>
+inline constexpr auto kChosenLanes = [] {
+  std::array<std::array<hwy::MakeSigned<Real>, kLanes<Real>>, 1 << kLanes<Real>> table{};
+  for (size_t bits = 0; bits < table.size(); ++bits) {
+    for (int lane = 0, place = 0; lane < kLanes<Real>; ++lane) {
+      if ((bits >> lane & 1) != 0) table[bits][place++] = lane;
+    }
+  }
+  return table;
+}();
+
+// Highway's CompressStore, whose table GCC copies to the stack at every call in release 1.0.3.
+template <class Real>
+HWY_INLINE int64_t store_chosen(Vec<Real> v, hn::Mask<Tag<Real>> chosen, Real* to) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_SCALAR
+  store(hn::Compress(v, chosen), to);
+#else
+  const auto* lanes = kChosenLanes<Real>[bits_of<Real>(chosen)].data();
+  store(hn::TableLookupLanes(v, hn::SetTableIndices(Tag<Real>(), lanes)), to);
+#endif
+  return static_cast<int64_t>(hn::CountTrue(Tag<Real>(), chosen));
+}
+
 // Calls `visit(index)` in order for each element that is at least `floor`, while it returns true.
 template <class Real, class Visitor>
 HWY_INLINE bool for_each_at_least(const Real* values, int64_t begin, int64_t end, Real floor,
@@ -95,9 +128,7 @@ HWY_INLINE bool for_each_at_least(const Real* values, int64_t begin, int64_t end
   for (; i + kLanes<Real> <= end; i += kLanes<Real>) {
     const auto found = hn::Ge(load(values + i), splat(floor));
     if (hn::AllFalse(Tag<Real>(), found)) continue;
-    uint8_t bytes[8] = {};
-    hn::StoreMaskBits(Tag<Real>(), found, bytes);
-    for (unsigned lanes = bytes[0] | bytes[1] << 8; lanes != 0; lanes &= lanes - 1) {
+    for (unsigned lanes = bits_of<Real>(found); lanes != 0; lanes &= lanes - 1) {
       if (!visit(i + std::countr_zero(lanes))) return false;
     }
   }
@@ -272,7 +303,7 @@ class Selector {
     for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
       const auto v = load(values + i);
       const auto wanted = kAbove ? hn::Gt(v, splat(pivot)) : hn::Le(v, splat(pivot));
-      kept += static_cast<int64_t>(hn::CompressStore(v, wanted, Tag<Real>(), to + kept));
+      kept += store_chosen(v, wanted, to + kept);
     }
     for (; i < count; ++i) {
       to[kept] = values[i];

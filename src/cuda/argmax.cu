@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     merge_spans(const __grid_constant__ SearchArgs args) {
   const ArgmaxProblem& problem = args.problem;
   const Spans& spans = args.spans;

@@ -24,7 +24,7 @@ inline int row_threads(int64_t size, int most) {
 template <class T, class Visitor>
 __device__ void for_each_element(const Row<const T>& row, int64_t begin, int64_t end, int lane,
                                  int lanes, const Visitor& visit) {
-  constexpr int kInFlight = 2;
+  constexpr int kInFlight = sizeof(T) == 2 ? 1 : 2;  // More halves would not fit in registers.
   const int step = lanes * kPack<T>;
   for (int64_t first = begin + lane * kPack<T>; first < end; first += kInFlight * step) {
     Pack<T> packs[kInFlight];

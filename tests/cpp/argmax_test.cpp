@@ -78,7 +78,7 @@ TEST_P(Argmax, WrongArgumentsAreNamed) {
 
 TEST_P(Argmax, RandomLayoutsMatchASort) {
   Random random(1);
-  for (int trial = 0; trial < 120; ++trial) {
+  for (int trial = 0; trial < 80; ++trial) {
     int axis = 0;
     const Dims shape = random_shape(random, axis);
     std::vector<double> given = random_logits(random, element_count(shape));

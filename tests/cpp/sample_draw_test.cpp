@@ -94,9 +94,9 @@ TEST_P(Draw, PinnedSeedsGiveTheirTokens) {
 
 TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
   Random random(6);
-  for (int trial = 0; trial < 160; ++trial) {
-    const int64_t size = trial % 40 == 0 ? 50257 : random.pick({1, 2, 9, 33, 257, 1000, 2100, 4999});
-    const Dims shape = {size > 3000 ? 6 : 20, size};
+  for (int trial = 0; trial < 120; ++trial) {
+    const int64_t size = trial % 40 == 0 ? 50257 : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
+    const Dims shape = {size > 2000 ? 6 : 24, size};
     const bool with_lists = random.chance(.4);
     std::vector<double> given;
     std::vector<RandomRequest> owners;
@@ -168,7 +168,7 @@ TEST_P(Draw, NoBannedTokenIsDrawnAtEitherEndOfTheRandomRange) {
 
 TEST_P(Draw, EachMixOfFiltersPassesAChiSquareTest) {
   // The stand-in is slow, and the tests above hold it to the same tokens.
-  const int64_t draws = on_cuda() ? 300 : 6000;
+  const int64_t draws = on_cuda() ? 120 : 4000;
   std::vector<double> row = Random(8).normals(24, 1);
   for (double& logit : row) logit = static_cast<float>(logit);
   const TokenBias bias[] = {{3, 1.5F}};

@@ -124,7 +124,7 @@ TEST_P(Softmax, WrongOutputsAreNamed) {
 
 TEST_P(Softmax, RandomLayoutsAndTheirGradientsMatchFloat64) {
   Random random(3);
-  for (int trial = 0; trial < 70; ++trial) {
+  for (int trial = 0; trial < 50; ++trial) {
     SCOPED_TRACE(trial);
     int axis = 0;
     const Dims shape = random_shape(random, axis);

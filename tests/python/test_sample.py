@@ -188,20 +188,27 @@ def test_kept_sets_equal_those_of_transformers(device, top_k, top_p, min_p):
     transformers = pytest.importorskip("transformers")
     logits = 3 * torch.randn(24, 5000, device=device)
     history = logits.topk(10).indices[:, ::2]
-    warpers = [
-        transformers.RepetitionPenaltyLogitsProcessor(1.3),
-        transformers.TemperatureLogitsWarper(1.25),
-        *([transformers.TopKLogitsWarper(top_k)] if top_k else []),
-        *([transformers.TopPLogitsWarper(top_p)] if top_p else []),
-        *([transformers.MinPLogitsWarper(min_p)] if min_p else []),
-    ]
-    expected = transformers.LogitsProcessorList(warpers)(history, logits.double()).softmax(-1)
+
+    def warped(nudge):
+        warpers = [
+            transformers.RepetitionPenaltyLogitsProcessor(1.3),
+            transformers.TemperatureLogitsWarper(1.25),
+            *([transformers.TopKLogitsWarper(top_k)] if top_k else []),
+            *([transformers.TopPLogitsWarper(top_p + nudge)] if top_p else []),
+            *([transformers.MinPLogitsWarper(min_p)] if min_p else []),
+        ]
+        return transformers.LogitsProcessorList(warpers)(history, logits.double()).softmax(-1)
+
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     probs = lk.sampling_probs(
         logits, temperature=1.25, prompt_ids=history, repetition_penalty=1.3, **filters
     )
-    assert torch.equal(probs > 0, expected > 0)
-    torch.testing.assert_close(probs.double(), expected, rtol=1e-5, atol=2**-40)
+    # A row whose running sum meets top_p within float32's precision is a tie.
+    expected = warped(-1e-6)
+    clear = ((expected > 0) == (warped(1e-6) > 0)).all(-1)
+    assert clear.sum() >= 22
+    assert torch.equal(probs[clear] > 0, expected[clear] > 0)
+    torch.testing.assert_close(probs[clear].double(), expected[clear], rtol=1e-5, atol=2**-40)
 
 
 @pytest.mark.gpu

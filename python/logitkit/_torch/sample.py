@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from logitkit import _axis, _native
-from logitkit._sample_settings import NUMBERS, Convert, Filters, SampleSettings, sample_settings
+from logitkit._sample_settings import NUMBERS, SETTINGS, Convert, Filters, sample_settings
 from logitkit._torch import tensors
-
-_INT64 = torch.iinfo(torch.int64)
-_LOWEST_SEED, _HIGHEST_SEED = _INT64.min, _INT64.max
 
 
 def sample(
@@ -24,21 +21,26 @@ def sample(
 ) -> list[Tensor]:
     logits = tensors.checked(op, "logits", logits)
 
-    def place(op: str, name: str, value: Any, convert: Convert) -> Tensor:
-        return tensors.as_tensor(op, name, value, logits, convert).detach()
+    placed = [logits]
 
-    is_greedy = isinstance(filters.temperature, (int, float)) and filters.temperature == 0
-    if seed is None and not is_greedy and op != "sampling_probs":
-        seed = torch.randint(_LOWEST_SEED, _HIGHEST_SEED, (), device=logits.device)
+    def place(op: str, name: str, value: Any, convert: Convert) -> Tensor:
+        placed.append(tensors.as_tensor(op, name, value, logits, convert).detach())
+        return placed[-1]
+
+    if seed is None and op != "sampling_probs" and not _is_greedy(filters.temperature):
+        seed = torch.randint(-(1 << 63), (1 << 63) - 1, (), device=logits.device)
         step = 0 if step is None else step
     settings = sample_settings(op, place, seed, step, filters)
-    # Asking whether a number is a Tensor is slow.
-    given = [None if isinstance(one, (float, int)) else one for one in settings]
-    if tensors.can_call_directly(logits, *given, with_autograd=True):
+    if tensors.can_call_directly(*placed, with_autograd=True):
         return _run(op, logits, settings, flags, num_top)
-    numbers = [one if isinstance(one, (float, int)) else None for one in settings[:NUMBERS]]
+    given = [one if isinstance(one, Tensor) else None for one in settings]
+    numbers = [None if isinstance(one, Tensor) else one for one in settings[: len(NUMBERS)]]
     results: list[Tensor] = _operator(op, logits.detach(), flags, num_top, *given, *numbers)
     return results
+
+
+def _is_greedy(temperature: Any) -> bool:
+    return isinstance(temperature, (int, float)) and temperature == 0
 
 
 def _outputs(op: str, logits: Tensor, num_top: int | None) -> list[Tensor]:
@@ -69,22 +71,22 @@ def _run(
 def _run_operator(
     op: str, logits: Tensor, flags: bool, num_top: int | None, *arguments: Any
 ) -> list[Tensor]:
-    settings = list(arguments[:-NUMBERS])
-    for i, number in enumerate(arguments[-NUMBERS:]):
+    settings = list(arguments[: len(SETTINGS)])
+    for i, number in enumerate(arguments[len(SETTINGS) :]):
         if number is not None:
             settings[i] = number
     return _run(op, logits, tuple(settings), flags, num_top)
 
 
 # Each setting as a tensor, then those that may be numbers as numbers.
-_SETTINGS = ", ".join(
-    [f"Tensor? {name}" for name in SampleSettings._fields]
-    + [f"Scalar? one_{name}" for name in SampleSettings._fields[:NUMBERS]]
+_SCHEMA = ", ".join(
+    [f"Tensor? {name}" for name in SETTINGS]
+    + [f"Scalar? one_{name}" for name in NUMBERS]
 )
 _operator = torch.library.custom_op(
     "logitkit::sample",
     _run_operator,
     mutates_args=(),
-    schema=f"(str op, Tensor logits, bool flags, SymInt? num_top, {_SETTINGS}) -> Tensor[]",
+    schema=f"(str op, Tensor logits, bool flags, SymInt? num_top, {_SCHEMA}) -> Tensor[]",
 )
 _operator.register_fake(lambda op, logits, flags, num_top, *_: _outputs(op, logits, num_top))
