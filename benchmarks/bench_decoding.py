@@ -63,7 +63,9 @@ def sampling(settings: Settings, device: str) -> Table:
         note="The error is the total variation distance from float64's probabilities.",
     )
     if on_cpu and llama is None:
-        table.note += f" llama.cpp is not installed, so it was not timed: `{llama_sampler.INSTALL}`."
+        table.note += (
+            f" llama.cpp is not installed, so it was not timed: `{llama_sampler.INSTALL}`."
+        )
     shapes = [(1, form) for form in SPREADS] if on_cpu else [(rows, "") for rows in BATCHES]
     for rows, form in shapes:
         name = f"{rows} × {VOCABULARY} f32{form}"

@@ -53,7 +53,9 @@ def _search(op: str, input: ArrayLike, dim: int | None, keepdim: bool) -> Any:
     array = _arrays.as_floats(op, "input", input)
     # A decode loop's case comes first, as a microsecond shows there.
     is_last = dim == -1 and not keepdim
-    out = np.empty(array.shape[:-1] if is_last else _axis.reduced_shape(array.shape, dim, keepdim), np.int64)
+    out = np.empty(
+        array.shape[:-1] if is_last else _axis.reduced_shape(array.shape, dim, keepdim), np.int64
+    )
     getattr(_native, op)(array, out, dim)
     return out
 

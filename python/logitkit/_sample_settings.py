@@ -51,9 +51,7 @@ class Filters(NamedTuple):
     frequency_penalty: Any
 
 
-def sample_settings(
-    op: str, place: Place, seed: Any, step: Any, given: Filters
-) -> tuple[Any, ...]:
+def sample_settings(op: str, place: Place, seed: Any, step: Any, given: Filters) -> tuple[Any, ...]:
     """The values of SETTINGS. A decode loop calls it for each token, so floats pass at once."""
     heat, top_k, top_p, min_p, bias, allowed, prompt, output, repeat, presence, frequency = given
     return (

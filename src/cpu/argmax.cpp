@@ -76,28 +76,31 @@ void search_rows(Runtime& runtime, const Problem& problem) {
   const int64_t size = problem.along.count;
   const int64_t spans = ceil_div(size, kSearchSpan);
   if (spans <= 1) {
-    runtime.executor.for_each(rows, size / kSearchedPerCost + 16, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-      const ExactArithmetic exact;
-      for (int64_t row = begin; row < end; ++row) {
-        const auto at = problem.rows.offsets(row);
-        problem.write(at, search_span<T>(problem, at[Problem::kInput], 0, size).index);
-      }
-    });
+    runtime.executor.for_each(
+        rows, size / kSearchedPerCost + 16, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+          const ExactArithmetic exact;
+          for (int64_t row = begin; row < end; ++row) {
+            const auto at = problem.rows.offsets(row);
+            problem.write(at, search_span<T>(problem, at[Problem::kInput], 0, size).index);
+          }
+        });
     return;
   }
   auto* parts = runtime.workspace.take<Ranked>(rows * spans);
-  runtime.executor.for_each(rows * spans, kSearchSpan / kSearchedPerCost, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-    const ExactArithmetic exact;
-    // Neighbouring spans of a row are searched as one, and the first gets the result.
-    std::fill(parts + begin, parts + end, Ranked{});
-    for (int64_t item = begin; item < end;) {
-      const int64_t span = item % spans;
-      const int64_t taken = std::min(end - item, spans - span);
-      parts[item] = search_span<T>(problem, offset_of(problem.rows, Problem::kInput, item / spans),
-                                   span * kSearchSpan, std::min(size, (span + taken) * kSearchSpan));
-      item += taken;
-    }
-  });
+  runtime.executor.for_each(
+      rows * spans, kSearchSpan / kSearchedPerCost, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+        const ExactArithmetic exact;
+        // Neighbouring spans of a row are searched as one, and the first gets the result.
+        std::fill(parts + begin, parts + end, Ranked{});
+        for (int64_t item = begin; item < end;) {
+          const int64_t span = item % spans;
+          const int64_t taken = std::min(end - item, spans - span);
+          parts[item] =
+              search_span<T>(problem, offset_of(problem.rows, Problem::kInput, item / spans),
+                             span * kSearchSpan, std::min(size, (span + taken) * kSearchSpan));
+          item += taken;
+        }
+      });
   for (int64_t row = 0; row < rows; ++row) {
     Ranked result{};
     for (int64_t span = 0; span < spans; ++span) {
@@ -187,7 +190,8 @@ void search_panels(Runtime& runtime, const Problem& problem) {
   runtime.executor.for_each(tiles, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
     const ExactArithmetic exact;
     for (int64_t tile = begin; tile < end; ++tile) {
-      problem.rows.for_each_run(tile * kPanelPositions, std::min(rows, (tile + 1) * kPanelPositions),
+      problem.rows.for_each_run(tile * kPanelPositions,
+                                std::min(rows, (tile + 1) * kPanelPositions),
                                 [&](int64_t, int64_t count, Offsets<Problem::kOperands> at)
                                     HWY_ATTR { searches[worker].run(problem, count, at); });
     }

@@ -15,8 +15,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
-// Weigher::unrounded in place. With kFilters it rounds to 0 below min_p, and for a logit below `floor`.
-// The vectors go through each step together, since one alone is a long chain that a core waits on.
+// Weigher::unrounded in place. With kFilters it rounds to 0 below min_p, and for a logit below
+// `floor`. The vectors go through each step together, since one alone is a long chain that a core
+// waits on.
 template <bool kFilters, int kCount>
 HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher& weigher,
                                      float floor) {
@@ -119,10 +120,11 @@ class KeptWeights {
       sums[b] = 0;
       const float top = row.maxima[b];
       if (top < cut_.logit || (top - weigher_.max) * weigher_.rate < lightest_power_) continue;
-      for_each_side(b * row.block, row.end_of(b), [&](int64_t at, int64_t count, float floor) HWY_ATTR {
-        sums[b] += filters_ ? block_weight<true>(row.values + at, count, weigher_, floor)
-                            : block_weight<false>(row.values + at, count, weigher_, floor);
-      });
+      for_each_side(
+          b * row.block, row.end_of(b), [&](int64_t at, int64_t count, float floor) HWY_ATTR {
+            sums[b] += filters_ ? block_weight<true>(row.values + at, count, weigher_, floor)
+                                : block_weight<false>(row.values + at, count, weigher_, floor);
+          });
     }
   }
 

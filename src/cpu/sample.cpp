@@ -42,7 +42,8 @@ void ban_tokens(const TokenList& allowed, float* HWY_RESTRICT logits, int64_t co
     for (; i + 32 <= count; i += 32) {
       const uint32_t word = allowed.word(i / 32);
       for (int lane = 0; lane < 32; lane += kN) {
-        uint8_t bits[8] = {static_cast<uint8_t>(word >> lane), static_cast<uint8_t>(word >> lane >> 8)};
+        uint8_t bits[8] = {static_cast<uint8_t>(word >> lane),
+                           static_cast<uint8_t>(word >> lane >> 8)};
         const auto keeps = hn::LoadMaskBits(Tag<float>(), bits);
         store(hn::IfThenElse(keeps, load(logits + i + lane), splat(kBanned)), logits + i + lane);
       }
@@ -86,7 +87,8 @@ class RowSampler {
     if (copy_ != nullptr) copy_to_buffer(logits, problem.vocabulary, copy_);
     // Greedy decoding is served best by the largest blocks.
     const int64_t k = settings.is_greedy() ? 1 : settings.top_k;
-    Row row = Row::of(copy_ != nullptr ? copy_ : logits.as<float>(), problem.vocabulary, k, maxima_);
+    Row row =
+        Row::of(copy_ != nullptr ? copy_ : logits.as<float>(), problem.vocabulary, k, maxima_);
 
     RowFault fault = row.max < infinity<float>() ? bad_setting : describe_unfit(row);
     if (!fault.found() && (problem.has_allowed || problem.has_lists())) {
@@ -142,10 +144,11 @@ class RowSampler {
     if (idle_threads_ == nullptr) {
       kept.sum_blocks(row, 0, row.blocks(), sums_);
     } else {
-      idle_threads_->for_each(row.blocks(), row.block, [&](int64_t begin, int64_t end, int) HWY_ATTR {
-        const ExactArithmetic exact;
-        kept.sum_blocks(row, begin, end, sums_);
-      });
+      idle_threads_->for_each(row.blocks(), row.block,
+                              [&](int64_t begin, int64_t end, int) HWY_ATTR {
+                                const ExactArithmetic exact;
+                                kept.sum_blocks(row, begin, end, sums_);
+                              });
     }
     return std::accumulate(sums_, sums_ + row.blocks(), uint64_t{0});
   }
@@ -201,7 +204,7 @@ class RowSampler {
 
   const SampleProblem* problem_;
   Executor* idle_threads_;  // Null if they have rows of their own.
-  float* copy_;  // Null if the logits are read where they lie.
+  float* copy_;             // Null if the logits are read where they lie.
   uint32_t* marks_;
   float* probs_;
   float* maxima_;

@@ -154,9 +154,9 @@ struct ScannedRow {
   // For a search of the `k` largest. `maxima` holds most_blocks(count) numbers.
   static HWY_NOINLINE ScannedRow of(const Real* values, int64_t count, int64_t k, Real* maxima) {
     const auto fitting = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(count / k / 4)));
-    const int64_t block =
-        2 * k * kSmallestBlock > count ? kLargestBlock
-                                       : std::clamp(fitting, kSmallestBlock, kLargestBlock);
+    const int64_t block = 2 * k * kSmallestBlock > count
+                              ? kLargestBlock
+                              : std::clamp(fitting, kSmallestBlock, kLargestBlock);
     ScannedRow row{values, count, block, maxima, not_a_number<Real>()};
     for (int64_t begin = 0, b = 0; begin < count; begin += block, ++b) {
       maxima[b] = block_extreme<true>(values + begin, std::min(block, count - begin));

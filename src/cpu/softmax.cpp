@@ -50,15 +50,16 @@ void along_rows(Runtime& runtime, const SoftmaxProblem& problem, bool stream) {
   };
 
   if (count == 1 || rows >= kRowsPerThread * runtime.executor.num_threads()) {
-    share<Passes>(runtime, rows, problem.size + kRowCost, [&](int64_t row, Passes& passes) HWY_ATTR {
-      const SoftmaxOffsets at = problem.rows.offsets(row);
-      const auto factors = finish(at, [&](int64_t span) HWY_ATTR {
-        return passes.gather(problem, at, spans.begin(span), spans.length(span));
-      });
-      for (int64_t span = 0; span < count && problem.writes_elements(); ++span) {
-        passes.write(problem, at, spans.begin(span), spans.length(span), factors, stream);
-      }
-    });
+    share<Passes>(
+        runtime, rows, problem.size + kRowCost, [&](int64_t row, Passes& passes) HWY_ATTR {
+          const SoftmaxOffsets at = problem.rows.offsets(row);
+          const auto factors = finish(at, [&](int64_t span) HWY_ATTR {
+            return passes.gather(problem, at, spans.begin(span), spans.length(span));
+          });
+          for (int64_t span = 0; span < count && problem.writes_elements(); ++span) {
+            passes.write(problem, at, spans.begin(span), spans.length(span), factors, stream);
+          }
+        });
     return;
   }
 
@@ -84,7 +85,8 @@ template <class Real>
 void across_rows(Runtime& runtime, const SoftmaxProblem& problem, bool stream) {
   using Passes = SoftmaxPanelPasses<Real>;
   const int64_t rows = problem.rows.count;
-  share<Passes>(runtime, ceil_div(rows, kPanelPositions), kPanelPositions * (problem.size + kRowCost),
+  share<Passes>(runtime, ceil_div(rows, kPanelPositions),
+                kPanelPositions * (problem.size + kRowCost),
                 [&](int64_t tile, Passes& passes) HWY_ATTR {
                   problem.rows.for_each_run(
                       tile * kPanelPositions, std::min(rows, (tile + 1) * kPanelPositions),

@@ -142,8 +142,9 @@ class SoftmaxRowPasses {
   template <bool kWeighted>
   HWY_INLINE Real sum(const Real* g, int64_t count) const {
     constexpr int64_t kN = kLanes<Real>;
-    const auto term = [&](int64_t i)
-                          HWY_ATTR { return kWeighted ? load(g + i) * load(result_ + i) : load(g + i); };
+    const auto term = [&](int64_t i) HWY_ATTR {
+      return kWeighted ? load(g + i) * load(result_ + i) : load(g + i);
+    };
     auto total = splat(Real{0});
     int64_t i = 0;
     for (; i + 2 * kN <= count; i += 2 * kN) {
@@ -151,7 +152,8 @@ class SoftmaxRowPasses {
       total = total + (term(i) + term(i + kN));
     }
     for (; i + kN <= count; i += kN) total = total + term(i);
-    if (i < count) total = total + hn::IfThenElseZero(last_lanes<Real>(count - i), term(count - kN));
+    if (i < count)
+      total = total + hn::IfThenElseZero(last_lanes<Real>(count - i), term(count - kN));
     return sum_of_lanes(total);
   }
 
@@ -166,7 +168,8 @@ class SoftmaxRowPasses {
       Prefetcher ahead = prefetch_along(x);
       write_elements(out, count, stream, ahead, [&](int64_t i) HWY_ATTR {
         return softmax_element<decltype(constant)::value, Real>(
-            load(x + i), [&]() HWY_ATTR { return load(g + i); }, reference, scale, log_sum, dot, exp);
+            load(x + i), [&]() HWY_ATTR { return load(g + i); }, reference, scale, log_sum, dot,
+            exp);
       });
     });
   }
@@ -207,9 +210,10 @@ class SoftmaxPanelPasses {
       const int64_t count = spans.length(span);
       if (spans.count() > 1) load_panels(problem, at, rows, spans.begin(span), count);
       map(problem.kind, rows, count);
-      store_panel(result_,
-                  patch(problem, problem.out, SoftmaxProblem::kOut, at, rows, spans.begin(span), count),
-                  staging_, stream);
+      store_panel(
+          result_,
+          patch(problem, problem.out, SoftmaxProblem::kOut, at, rows, spans.begin(span), count),
+          staging_, stream);
     }
   }
 
@@ -238,7 +242,8 @@ class SoftmaxPanelPasses {
                    int64_t begin, int64_t count) {
     const auto fill = [&](const AxisTensor<const void>& tensor, int operand, Real* panel) HWY_ATTR {
       load_panel(patch(problem, tensor, operand, at, rows, begin, count), panel, staging_);
-      for (int64_t c = 0; c < count && rows % (4 * kN) != 0; ++c) pad(panel + c * kPanelPitch, rows);
+      for (int64_t c = 0; c < count && rows % (4 * kN) != 0; ++c)
+        pad(panel + c * kPanelPitch, rows);
     };
     fill(problem.input, SoftmaxProblem::kInput, x_);
     if (problem.sums_upstream()) fill(problem.upstream, SoftmaxProblem::kUpstream, g_);
@@ -271,8 +276,8 @@ class SoftmaxPanelPasses {
         const auto dot = load(dot_ + p);
         for (int64_t c = 0, i = p; c < count; ++c, i += kPanelPitch) {
           store(softmax_element<decltype(constant)::value, Real>(
-                    load(x_ + i), [&]() HWY_ATTR { return load(g_ + i); }, reference, scale, log_sum,
-                    dot, exp),
+                    load(x_ + i), [&]() HWY_ATTR { return load(g_ + i); }, reference, scale,
+                    log_sum, dot, exp),
                 result_ + i);
         }
       }

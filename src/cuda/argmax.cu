@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     const int64_t begin = spans.begin(item);
     Ranked own{};
     if (problem.along.rank == 1) {
-      own = search_run(problem.search, Row<const T>{data, problem.along.inner_stride(0), spans.size},
-                       begin, spans.end(begin), team);
+      own =
+          search_run(problem.search, Row<const T>{data, problem.along.inner_stride(0), spans.size},
+                     begin, spans.end(begin), team);
     } else {
       for (int64_t i = begin + team.lane; i < spans.end(begin); i += team.size) {
         own = problem.merge(own, problem.found(widen(data[offset_of(problem.along, 0, i)]), i));
@@ -92,8 +93,8 @@ void argmax(Runtime& runtime, const ArgmaxProblem& problem) {
       spans.length *= ceil_div(spans.count, kMostSpans);
       spans.count = ceil_div(spans.size, spans.length);
     }
-    const SearchArgs args{problem, spans,
-                          spans.count > 1 ? runtime.workspace.take<Ranked>(spans.items()) : nullptr};
+    const SearchArgs args{
+        problem, spans, spans.count > 1 ? runtime.workspace.take<Ranked>(spans.items()) : nullptr};
     launch(runtime, search_spans<T>, blocks_for(spans.items() * spans.team_size), kBlockThreads,
            args);
     if (spans.count == 1) return;

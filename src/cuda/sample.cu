@@ -101,7 +101,8 @@ struct Shortlist {
     }
     __syncthreads();
     if (count > kShortlist) return false;
-    for (int slot = static_cast<int>(threadIdx.x); slot < count; slot += static_cast<int>(blockDim.x)) {
+    for (int slot = static_cast<int>(threadIdx.x); slot < count;
+         slot += static_cast<int>(blockDim.x)) {
       const int token = found[slot];
       int place = 0;
       for (int other = 0; other < count; ++other) place += found[other] < token ? 1 : 0;

@@ -17,7 +17,8 @@ inline constexpr int64_t kMostRowBlocks = 512;
 
 // A power of two, of whole warps.
 inline int row_threads(int64_t size, int most) {
-  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(size / 32, kWarp, most))));
+  return static_cast<int>(
+      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(size / 32, kWarp, most))));
 }
 
 // Calls `visit(value, index)` for this lane's share of elements [begin, end), in order.
@@ -115,9 +116,9 @@ __device__ int64_t locate(const Row<const T>& row, const AmountOf& amount_of,
     for_each_element(row, first, first + part < end ? first + part : end, warp.lane % lanes, lanes,
                      [&](auto value, int64_t index) { amount += amount_of(value, index); });
     if (by_warp) amount = warp.sum(amount);
-    const Landing landing =
-        block_landing(warp.lane % lanes == 0 ? amount : 0,
-                      [&](uint64_t total) { return is_first ? target_of(total) : target; });
+    const Landing landing = block_landing(warp.lane % lanes == 0 ? amount : 0, [&](uint64_t total) {
+      return is_first ? target_of(total) : target;
+    });
     target = landing.within;
     begin += landing.thread / lanes * part;
     end = begin + part < end ? begin + part : end;

@@ -32,7 +32,8 @@ class RowSteps {
     const int step = team.size * kPack<T>;
     // A team's loads end with its span, unless the row ends there too.
     const int64_t end = spans_.end(begin);
-    for (int64_t first = begin + team.lane * kPack<T>; first < end; first += kPacksInFlight * step) {
+    for (int64_t first = begin + team.lane * kPack<T>; first < end;
+         first += kPacksInFlight * step) {
       Pack<T> packs[kPacksInFlight];
       load_packs(input(), first, step, narrow<T>(-infinity<Real>()), packs);
       Real keys[kPacksInFlight * kPack<T>];
@@ -79,7 +80,9 @@ class RowSteps {
   }
 
  private:
-  static __device__ Real exp(Real x) { return fast_exp2(x * static_cast<Real>(1.4426950408889634)); }
+  static __device__ Real exp(Real x) {
+    return fast_exp2(x * static_cast<Real>(1.4426950408889634));
+  }
 
   __device__ Row<const T> input() const {
     return {static_cast<const T*>(problem_.input.data) + at_[SoftmaxProblem::kInput],

@@ -76,7 +76,8 @@ __device__ void gather_picks(const Row<const T>& row, int64_t k, Ranked* picks, 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTopkThreads, 1) rank_rows(const __grid_constant__ TopkArgs args) {
+__global__ void __launch_bounds__(kTopkThreads, 1)
+    rank_rows(const __grid_constant__ TopkArgs args) {
   __shared__ Ranked shared_picks[kSharedPicks];
   const TopkProblem& problem = args.problem;
   Ranked* picks = args.picks != nullptr ? args.picks + blockIdx.x * args.slots : shared_picks;
@@ -110,14 +111,16 @@ __global__ void __launch_bounds__(kBlockThreads)
 void topk(Runtime& runtime, const TopkProblem& problem) {
   // Room for a quarter more than k spares most rows the search for the k-th.
   const int64_t wanted = std::min(problem.size, problem.k + problem.k / 4 + 4);
-  TopkArgs args{problem, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted))), nullptr};
+  TopkArgs args{problem, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted))),
+                nullptr};
   int64_t blocks = std::min(problem.rows.count, int64_t{1} << 24);
   if (args.slots > kSharedPicks) {
     blocks = std::min(blocks, kMostRowBlocks);
     args.picks = runtime.workspace.take<Ranked>(blocks * args.slots);
   }
   visit_float(problem.input.dtype, [&](auto type) {
-    launch(runtime, rank_rows<decltype(type)>, blocks, row_threads(problem.size, kTopkThreads), args);
+    launch(runtime, rank_rows<decltype(type)>, blocks, row_threads(problem.size, kTopkThreads),
+           args);
   });
 }
 

@@ -32,9 +32,9 @@ void plan_axis(const Call& call, const Request& request, int dim, ArgmaxProblem&
   const ConstView input = with_an_axis(request.input);
   const Dims indices = check_reduced(call, request.indices_name(), request.indices, DType::kInt64,
                                      input.shape, axis);
-  const Dims values =
-      request.values ? check_reduced(call, "values", *request.values, input.dtype, input.shape, axis)
-                     : Dims{};
+  const Dims values = request.values ? check_reduced(call, "values", *request.values, input.dtype,
+                                                     input.shape, axis)
+                                     : Dims{};
   problem.rows = fold_layout<ArgmaxProblem::kOperands>(
       without_axis(input.shape, axis), {without_axis(input.strides, axis), values, indices});
   problem.along = fold_layout<1>({input.shape[axis]}, {Dims{input.strides[axis]}});

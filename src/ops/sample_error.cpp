@@ -54,10 +54,24 @@ std::string row_name(const std::vector<int64_t>& row) {
 }  // namespace
 
 const char* operand_name(SampleOperand operand) {
-  static constexpr const char* kNames[kSampleOperands] = {
-      "temperature", "top_p",      "min_p",   "repetition_penalty", "presence_penalty",
-      "frequency_penalty", "top_k", "seed",   "step",  "logit_bias", "logit_bias",
-      "prompt_ids",  "output_ids", "allowed", "logits", "tokens", "status", "probs"};
+  static constexpr const char* kNames[kSampleOperands] = {"temperature",
+                                                          "top_p",
+                                                          "min_p",
+                                                          "repetition_penalty",
+                                                          "presence_penalty",
+                                                          "frequency_penalty",
+                                                          "top_k",
+                                                          "seed",
+                                                          "step",
+                                                          "logit_bias",
+                                                          "logit_bias",
+                                                          "prompt_ids",
+                                                          "output_ids",
+                                                          "allowed",
+                                                          "logits",
+                                                          "tokens",
+                                                          "status",
+                                                          "probs"};
   return kNames[operand];
 }
 
@@ -88,19 +102,19 @@ void raise_bad_row(const Fault& fault) {
   }
   if (status == SampleStatus::kAllMasked) {
     facts.value = -infinity<double>();
-    throw ValueError(facts, text("in ", row_name(row), " of logits every token is -inf or banned",
-                                 at_step, ", so there is none to draw. Check allowed, logit_bias "
-                                 "and any mask applied to the logits."));
+    throw ValueError(facts,
+                     text("in ", row_name(row), " of logits every token is -inf or banned", at_step,
+                          ", so there is none to draw. Check allowed, logit_bias "
+                          "and any mask applied to the logits."));
   }
   const bool is_nan = status == SampleStatus::kNaN;
   const char* what = is_nan ? "NaN" : "+inf";
   facts.position.push_back(detail.column);
   facts.value = is_nan ? not_a_number<double>() : infinity<double>();
-  throw ValueError(
-      facts, text(element_name("logits", facts.position), " is ", what, at_step, ": ", row_name(row),
-                  " has ", fault.value, " ", what, " among ", fault.site.bound,
-                  " logits, the first at column ", detail.column,
-                  ". Look for an overflow or a bad weight in the model."));
+  throw ValueError(facts, text(element_name("logits", facts.position), " is ", what, at_step, ": ",
+                               row_name(row), " has ", fault.value, " ", what, " among ",
+                               fault.site.bound, " logits, the first at column ", detail.column,
+                               ". Look for an overflow or a bad weight in the model."));
 }
 
 }  // namespace logitkit

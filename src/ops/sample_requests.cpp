@@ -124,10 +124,10 @@ void sample_requests(Context& context, const ConstView& logits,
   const auto prompt = [](const SampleRequest& request) { return request.prompt_ids; };
   const auto same = [](int64_t id) { return id; };
   SampleOptions options{
-      .seed = pack.values([&](const SampleRequest& one) { return one.seed.value_or(unused_seed++); }),
-      .step = pack.values([](const SampleRequest& one) {
-        return one.step.value_or(output_of(one).size());
-      }),
+      .seed =
+          pack.values([&](const SampleRequest& one) { return one.seed.value_or(unused_seed++); }),
+      .step = pack.values(
+          [](const SampleRequest& one) { return one.step.value_or(output_of(one).size()); }),
       .on_invalid = on_invalid,
       .temperature = pack.values(&SampleRequest::temperature),
       .top_k = pack.values(&SampleRequest::top_k),

@@ -20,7 +20,8 @@ class Argmax : public BackendTest {
 
   std::vector<int64_t> run(Search search, const Tensor& input, std::optional<int> dim) {
     const int rank = input.shape().size();
-    Tensor out = empty(dim ? without_axis(input.shape(), (*dim + rank) % rank) : Dims{}, DType::kInt64);
+    Tensor out =
+        empty(dim ? without_axis(input.shape(), (*dim + rank) % rank) : Dims{}, DType::kInt64);
     search(context(), input, out, dim);
     return out.integers();
   }

@@ -95,7 +95,8 @@ TEST_P(Draw, PinnedSeedsGiveTheirTokens) {
 TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
   Random random(6);
   for (int trial = 0; trial < 120; ++trial) {
-    const int64_t size = trial % 40 == 0 ? 50257 : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
+    const int64_t size =
+        trial % 40 == 0 ? 50257 : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
     const Dims shape = {size > 2000 ? 6 : 24, size};
     const bool with_lists = random.chance(.4);
     std::vector<double> given;
@@ -116,8 +117,10 @@ TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
     const std::vector<double> stored = logits.values();
     std::vector<int64_t> expected;
     for (const SampleRequest& request : requests) {
-      const auto weights = oracle::weights(AxisRows(shape, 1).row(stored, std::ssize(expected)), request);
-      expected.push_back(oracle::draw(weights, request.seed.value_or(0), request.step.value_or(0), 0));
+      const auto weights =
+          oracle::weights(AxisRows(shape, 1).row(stored, std::ssize(expected)), request);
+      expected.push_back(
+          oracle::draw(weights, request.seed.value_or(0), request.step.value_or(0), 0));
     }
     ASSERT_EQ(out.integers(), expected) << trial;
   }
@@ -138,7 +141,8 @@ TEST_P(Draw, ProbabilitiesAreTheWeightsBitForBit) {
                     .top_p = request.top_p,
                     .min_p = request.min_p});
     const std::vector<uint64_t> weights = oracle::weights(logits.values(), request);
-    const auto total = static_cast<float>(std::accumulate(weights.begin(), weights.end(), uint64_t{0}));
+    const auto total =
+        static_cast<float>(std::accumulate(weights.begin(), weights.end(), uint64_t{0}));
     std::vector<double> expected;
     expected.reserve(weights.size());
     for (const uint64_t weight : weights) expected.push_back(static_cast<float>(weight) / total);

@@ -105,7 +105,8 @@ TEST_P(Sample, FlaggedRowsGetAStatusAndTheOthersAToken) {
   Tensor top_ids = empty({7, 1}, DType::kInt64);
   Tensor top_logprobs = empty({7, 1});
   sample_with_logprobs(
-      context(), x, {out, status.output(), logprobs.output(), top_ids.output(), top_logprobs.output()},
+      context(), x,
+      {out, status.output(), logprobs.output(), top_ids.output(), top_logprobs.output()},
       {.on_invalid = OnInvalid::kFlag,
        .temperature = temperature.input(),
        .allowed = allowed.input(),
@@ -163,7 +164,8 @@ TEST_P(Sample, IdsOfListsAreChecked) {
   };
   EXPECT_THAT(message({.output_ids = ids({0, -1, 1, 1, 2, -5}, {2, 3}).input()}),
               HasSubstr("output_ids[1, 1] is 2, outside the vocabulary [0, 2)"));
-  EXPECT_THAT(message({.prompt_ids = ids({0, -100}, {2}).input()}), HasSubstr("prompt_ids[1] is -100"));
+  EXPECT_THAT(message({.prompt_ids = ids({0, -100}, {2}).input()}),
+              HasSubstr("prompt_ids[1] is -100"));
   EXPECT_THAT(message({.prompt_ids = ids({-1}, {1}, DType::kUInt64).input()}),
               HasSubstr("-1 cast to unsigned"));
   EXPECT_THAT(message({.bias_ids = ids({7}, {1}).input(), .bias_values = floats({0}, {1}).input()}),
@@ -192,7 +194,8 @@ TEST_P(Sample, TopKKeepsExactlyK) {
 }
 
 TEST_P(Sample, FiltersApplyInTheirOrder) {
-  // top_p sees what top_k left, renormalised; min_p comes after top_p; temperature before all three.
+  // top_p sees what top_k left, renormalised; min_p comes after top_p; temperature before all
+  // three.
   const std::vector<double> row = logs_of({.4, .3, .2, .1});
   EXPECT_THAT(kept(row, {.top_k = 2, .top_p = .55}), ElementsAre(0));
   EXPECT_THAT(kept(row, {.top_p = .55, .min_p = .7}), ElementsAre(0, 1));
@@ -265,9 +268,10 @@ TEST_P(Sample, ASamplerCountsItsStepsAndNamesThem) {
     sampler.sample(context(), x, out);
     EXPECT_EQ(out.integers(), tokens(x, {.seed = 9, .step = step, .top_k = 50}));
   }
-  EXPECT_THAT(
-      message_of<ValueError>([&] { sampler.sample(context(), floats({0, 0, kNaN, 0}, {4, 1}), out); }),
-      AllOf(HasSubstr("NaN"), HasSubstr("step 3")));
+  EXPECT_THAT(message_of<ValueError>([&] {
+                sampler.sample(context(), floats({0, 0, kNaN, 0}, {4, 1}), out);
+              }),
+              AllOf(HasSubstr("NaN"), HasSubstr("step 3")));
   EXPECT_EQ(sampler.step(), 3);
 }
 

@@ -62,7 +62,8 @@ struct Reference {
         const double terms[2] = {std::exp(log_p(i)) * own_g[i], own_g[i]};
         for (int j = 0; j < 2; ++j) dot[j] += terms[j], size[j] += std::abs(terms[j]);
       }
-      sums.set(row, std::isinf(own[top]) ? own[top] : own[top] + log_sum, std::abs(own[top]) + log_sum);
+      sums.set(row, std::isinf(own[top]) ? own[top] : own[top] + log_sum,
+               std::abs(own[top]) + log_sum);
       for (int64_t i = 0; i < rows.size; ++i) {
         const int64_t at = rows.at(row, i);
         const double p = std::exp(log_p(i));
@@ -118,8 +119,10 @@ TEST_P(Softmax, AConfidentRowKeepsItsTinyLogProbability) {
 TEST_P(Softmax, WrongOutputsAreNamed) {
   Tensor x = floats({1, 2}, {1, 2});
   Tensor half = empty({1, 2}, DType::kFloat16);
-  EXPECT_THAT(message_of<TypeError>([&] { softmax(context(), x, half); }), HasSubstr("out is float16"));
-  EXPECT_THAT(message_of<ValueError>([&] { softmax(context(), x, x); }), HasSubstr("overlaps input"));
+  EXPECT_THAT(message_of<TypeError>([&] { softmax(context(), x, half); }),
+              HasSubstr("out is float16"));
+  EXPECT_THAT(message_of<ValueError>([&] { softmax(context(), x, x); }),
+              HasSubstr("overlaps input"));
 }
 
 TEST_P(Softmax, RandomLayoutsAndTheirGradientsMatchFloat64) {
@@ -130,10 +133,14 @@ TEST_P(Softmax, RandomLayoutsAndTheirGradientsMatchFloat64) {
     const Dims shape = random_shape(random, axis);
     const Dims reduced = without_axis(shape, axis);
     const DType dtype = random.pick_from(kFloatTypes);
-    const auto placed = [&](const Dims& dims) { return trial % 3 == 0 ? Placement{} : random.placement(dims); };
-    const Tensor x = floats(random_logits(random, element_count(shape)), shape, dtype, placed(shape));
+    const auto placed = [&](const Dims& dims) {
+      return trial % 3 == 0 ? Placement{} : random.placement(dims);
+    };
+    const Tensor x =
+        floats(random_logits(random, element_count(shape)), shape, dtype, placed(shape));
     const Tensor g = floats(random.normals(x.size(), 1), shape, dtype, placed(shape));
-    const Tensor row_g = floats(random.normals(element_count(reduced), 1), reduced, dtype, placed(reduced));
+    const Tensor row_g =
+        floats(random.normals(element_count(reduced), 1), reduced, dtype, placed(reduced));
     const Reference expected(x.values(), g.values(), row_g.values(), AxisRows(shape, axis));
     Tensor out = empty(shape, dtype, placed(shape));
     Tensor sums = empty(reduced, dtype, placed(reduced));

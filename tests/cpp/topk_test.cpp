@@ -38,7 +38,9 @@ TEST_P(Topk, IndicesAreDistinctEvenAmongMaskedValues) {
 
 TEST_P(Topk, KMustBeWithinTheAxis) {
   EXPECT_THAT(indices_of({1, 2}, 0), ElementsAre());
-  EXPECT_THAT(message_of<ValueError>([&] { indices_of({1, 2}, 3); }),
+  EXPECT_THAT(message_of<ValueError>([&] {
+                indices_of({1, 2}, 3);
+              }),
               HasSubstr("k is 3, but axis 0 of input (2,) has 2 elements"));
   EXPECT_THROW(indices_of({1, 2}, -1), ValueError);
 }

@@ -14,7 +14,8 @@ template <class Real>
 std::vector<double> edited(const std::vector<double>& logits, const SampleRequest& request) {
   std::vector<Real> z(logits.begin(), logits.end());
   for (size_t i = 0; request.allowed && i < z.size(); ++i) {
-    const bool allowed = i / 32 < request.allowed->size() && ((*request.allowed)[i / 32] >> i % 32 & 1);
+    const bool allowed =
+        i / 32 < request.allowed->size() && ((*request.allowed)[i / 32] >> i % 32 & 1);
     if (!allowed) z[i] = -INFINITY;
   }
   std::map<int64_t, Real> biases;
@@ -83,13 +84,17 @@ std::vector<uint64_t> weights(const std::vector<double>& logits, const SampleReq
 
   const double temperature = static_cast<float>(request.temperature);
   const auto rate = static_cast<float>(
-      temperature == 0 ? 1 : std::clamp<double>(1.4426950408889634 / temperature, FLT_MIN, FLT_MAX));
-  const auto unrounded = [&](int64_t i) { return unrounded_weight(static_cast<float>(z[i]), max, rate); };
+      temperature == 0 ? 1
+                       : std::clamp<double>(1.4426950408889634 / temperature, FLT_MIN, FLT_MAX));
+  const auto unrounded = [&](int64_t i) {
+    return unrounded_weight(static_cast<float>(z[i]), max, rate);
+  };
   const auto weight = [&](int64_t i) { return static_cast<uint64_t>(std::llrint(unrounded(i))); };
   uint64_t need = 0;
   for (const int64_t i : order) need += weight(i);
   if (const double top_p = static_cast<float>(request.top_p); top_p < 1) {
-    need = static_cast<uint64_t>(std::max(1.0, std::ceil(top_p * kSlack * static_cast<double>(need))));
+    need =
+        static_cast<uint64_t>(std::max(1.0, std::ceil(top_p * kSlack * static_cast<double>(need))));
   }
   const auto lightest = static_cast<float>(static_cast<float>(request.min_p) * kSlack * 0x1p40);
   uint64_t reached = 0;

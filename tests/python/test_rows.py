@@ -43,7 +43,9 @@ def test_arrays_give_arrays_and_the_first_nan_wins(dtype):
 def test_indices_match_pytorch(device, dim, keepdim):
     x = torch.randn(40, 5, 70, device=device, requires_grad=True).transpose(0, 2)[1:]
     for name in "argmax", "argmin":
-        assert torch.equal(getattr(lk, name)(x, dim, keepdim), getattr(torch, name)(x, dim, keepdim))
+        assert torch.equal(
+            getattr(lk, name)(x, dim, keepdim), getattr(torch, name)(x, dim, keepdim)
+        )
 
 
 @each_differentiable
@@ -54,7 +56,9 @@ def test_values_and_gradients_match_pytorch(device, run, dim):
     torch.testing.assert_close(ours, theirs)
     upstream = torch.randn_like(theirs)
     for seed in upstream, upstream.flatten()[0].expand_as(upstream):
-        actual, expected = (torch.autograd.grad(y, x, seed, retain_graph=True) for y in (ours, theirs))
+        actual, expected = (
+            torch.autograd.grad(y, x, seed, retain_graph=True) for y in (ours, theirs)
+        )
         torch.testing.assert_close(actual, expected)
 
 

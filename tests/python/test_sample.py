@@ -69,9 +69,15 @@ def test_lists_maps_and_masks_may_be_shared_or_ragged(make):
     for bias in [{}, {2: 1, 0: -INF}], (make([[-1, -1], [2, 0]]), make([[9, 9], [1, -INF]])):
         assert probs(logit_bias=bias) == softmax_of([[2, -1, 0], [-INF, -1, 1]])
     for prompt in [[0, 1], [0]], make([[0, 1], [-1, 0]]), [make([0, 1]), make([0])]:
-        assert probs(prompt_ids=prompt, repetition_penalty=2) == softmax_of([[1, -2, 0], [1, -1, 0]])
-    assert probs(output_ids=[2, 2], frequency_penalty=[1, None]) == softmax_of([[2, -1, -2], [2, -1, 0]])
-    assert probs(output_ids=[], logit_bias={}, top_k=[None, 1]) == softmax_of([[2, -1, 0], [0, -INF, -INF]])
+        assert probs(prompt_ids=prompt, repetition_penalty=2) == softmax_of(
+            [[1, -2, 0], [1, -1, 0]]
+        )
+    assert probs(output_ids=[2, 2], frequency_penalty=[1, None]) == softmax_of(
+        [[2, -1, -2], [2, -1, 0]]
+    )
+    assert probs(output_ids=[], logit_bias={}, top_k=[None, 1]) == softmax_of(
+        [[2, -1, 0], [0, -INF, -INF]]
+    )
     for allowed in [False, True], make(np.array([[2], [2]], np.int32)):
         assert probs(allowed=allowed).tolist() == [[0, 1, 0]] * 2
 

@@ -15,7 +15,8 @@ AxisRows::AxisRows(const Dims& shape, int axis) : size(shape[axis]) {
 Dims random_shape(Random& random, int& axis) {
   const int rank = 1 + static_cast<int>(random.below(4));
   axis = static_cast<int>(random.below(rank));
-  const auto size = random.pick<int64_t>({1, 2, 3, 7, 31, 32, 33, 100, 129, 300, 1031, 4100, 33000});
+  const auto size =
+      random.pick<int64_t>({1, 2, 3, 7, 31, 32, 33, 100, 129, 300, 1031, 4100, 33000});
   int64_t room = 12000 / size;
   Dims shape;
   for (int i = 0; i < rank; ++i) {

@@ -80,8 +80,7 @@ def _run_operator(
 
 # Each setting as a tensor, then those that may be numbers as numbers.
 _SCHEMA = ", ".join(
-    [f"Tensor? {name}" for name in SETTINGS]
-    + [f"Scalar? one_{name}" for name in NUMBERS]
+    [f"Tensor? {name}" for name in SETTINGS] + [f"Scalar? one_{name}" for name in NUMBERS]
 )
 _operator = torch.library.custom_op(
     "logitkit::sample",
