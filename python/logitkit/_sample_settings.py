@@ -82,7 +82,7 @@ def flags_invalid_rows(op: str, on_invalid: object) -> bool:
     return on_invalid == "flag"
 
 
-def _is_array(value: object) -> bool:
+def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or _arrays.is_tensor(value)
 
 
@@ -140,7 +140,7 @@ def _ids(op: str, place: Place, name: str, value: Any) -> Any:
     if isinstance(value, _LISTS):
         if len(value) == 0:
             return None
-        first = value[0]
+        first: Any = value[0]
         if first is None or isinstance(first, _LISTS) or (_is_array(first) and first.ndim > 0):
             rows = [_row_of_ids(op, name, row) for row in value]
             is_deeper = any(len(row) > 0 and isinstance(row[0], _LISTS) for row in rows)

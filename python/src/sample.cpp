@@ -61,8 +61,11 @@ void run(std::string_view name, nb::handle logits, const nb::tuple& settings, bo
 }
 
 const Bindings kBindings([](nb::module_& module) {
-  module.def("sample", run, nb::arg("op"), nb::arg("logits"), nb::arg("settings"), nb::arg("flags"),
-             nb::arg("results"));
+  module.def(
+      "sample", run, nb::arg("op"), nb::arg("logits"), nb::arg("settings"), nb::arg("flags"),
+      nb::arg("results"),
+      nb::sig("def sample(op: str, logits: object, settings: tuple[object, ...], flags: bool, "
+              "results: collections.abc.Sequence[object]) -> None"));
 });
 
 }  // namespace
