@@ -52,13 +52,18 @@ def sampling_error(logits: Tensor, filters: dict[str, Any], token: Tensor) -> fl
     return error
 
 
+def compared(times: dict[str, float]) -> list[str]:
+    ours, peer = times.values()
+    return [ms(ours), ms(peer), ratio(peer, ours)]
+
+
 def sampling(settings: Settings, device: str) -> Table:
     on_cpu = device == "cpu"
     llama = llama_sampler.library() if on_cpu else None
     table = Table(
         "Sampling, ms",
         ["logits", "filters", "logitkit", "PyTorch recipe", "speed-up"]
-        + (["llama.cpp", "speed-up"] if llama else [])
+        + (["logitkit on an array", "llama.cpp", "speed-up"] if llama else [])
         + ["error"],
         note="The error is the total variation distance from float64's probabilities.",
     )
@@ -79,16 +84,17 @@ def sampling(settings: Settings, device: str) -> Table:
                 "ours": functools.partial(sampler.sample, logits),
                 "recipe": functools.partial(recipe, logits, **filters),
             }
-            if llama:
-                jobs["llama"] = chain = llama_sampler.Chain(llama, logits[0].numpy(), **filters)
-                if not lk.sampling_probs(logits, **filters)[0, chain()] > 0:
-                    raise AssertionError(f"llama.cpp drew a token that {label} should drop")
             with contextlib.nullcontext() if on_cpu else lk.deferred_checks():
-                times = race(jobs, settings.repeats, device)
+                cells = compared(race(jobs, settings.repeats, device))
             lk.check()
-            ours = times.pop("ours")
-            peers = [cell for time in times.values() for cell in (ms(time), ratio(time, ours))]
-            table.add(name, label, ms(ours), *peers, f"{error:.0e}")
+            if llama:
+                row = logits[0].numpy()
+                chain = llama_sampler.Chain(llama, row, **filters)
+                if not lk.sampling_probs(row, **filters)[chain()] > 0:
+                    raise AssertionError(f"llama.cpp drew a token that {label} should drop")
+                jobs = {"ours": functools.partial(sampler.sample, row), "llama": chain}
+                cells += compared(race(jobs, settings.repeats))
+            table.add(name, label, *cells, f"{error:.0e}")
     return table
 
 
@@ -116,8 +122,7 @@ def along_rows(settings: Settings, device: str) -> Table:
         ["operator", "logits", "logitkit", "fastest peer", "its time", "speed-up"]
         + (["of a read"] if on_cpu else [])
         + ["error"],
-        note="The peers are PyTorch, eager and compiled"
-        + (", and NumPy for argmax, where logitkit also takes the NumPy array." if on_cpu else "."),
+        note="The peers are PyTorch, eager and compiled, and for arrays NumPy.",
     )
     for label, operator in operators.items():
         for rows in BATCHES:
@@ -135,15 +140,18 @@ def along_rows(settings: Settings, device: str) -> Table:
                 jobs["compiled"] = functools.partial(torch.compile(eager, dynamic=False), logits)
             if on_cpu:
                 jobs["read"] = read_limit(logits)
-            if on_cpu and label == "argmax":
-                jobs["ours"] = functools.partial(operator, lk, logits.numpy())
-                jobs["NumPy"] = functools.partial(operator, np, logits.numpy())
             times = race(jobs, settings.repeats, device)
             ours = times.pop("ours")
             limit = [ratio(ours, times.pop("read"))] if on_cpu else []
             peer = min(times, key=times.__getitem__)
             against = peer, ms(times[peer]), ratio(times[peer], ours)
             table.add(label, name, ms(ours), *against, *limit, f"{error:.0e}")
+            if on_cpu and label == "argmax":
+                # In a race of its own: torch's threads spin after a job, and would starve ours.
+                array = logits.numpy()
+                jobs = {one.__name__: functools.partial(operator, one, array) for one in (lk, np)}
+                own, *against_numpy = compared(race(jobs, settings.repeats))
+                table.add("argmax of an array", name, own, "NumPy", *against_numpy, "", "")
     return table
 
 
