@@ -20,6 +20,7 @@ include(cmake/Cuda.cmake)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+include(cmake/Matmul.cmake)
 if(LOGITKIT_PYTHON)
   add_subdirectory(python)
 endif()

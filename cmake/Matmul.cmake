@@ -1,0 +1,34 @@
+# The built-in providers of matrix products, for C and C++ callers. Only their headers are needed
+# here: the library loads each when a call first needs it, so nothing links to them. The Python
+# package never does, since it borrows the products of NumPy or torch.
+set(LOGITKIT_ONEDNN AUTO CACHE STRING "Products on the CPU by oneDNN: AUTO, ON or OFF")
+set(LOGITKIT_CUBLAS AUTO CACHE STRING "Products on a GPU by cuBLAS: AUTO, ON or OFF")
+
+# Lets `source` use the provider if `option` allows it and its header and library were found.
+function(logitkit_use_provider option source include_dir library)
+  if(${option} AND include_dir AND library AND NOT SKBUILD)
+    cmake_path(GET library PARENT_PATH folder)
+    set_source_files_properties(
+        ${PROJECT_SOURCE_DIR}/src/${source} TARGET_DIRECTORY logitkit_objects PROPERTIES
+        COMPILE_DEFINITIONS ${option}_FOLDER="${folder}" INCLUDE_DIRECTORIES ${include_dir})
+    message(STATUS "${option}: ${library}")
+  elseif(${option} AND NOT ${option} STREQUAL "AUTO")
+    message(FATAL_ERROR "${option} is ${${option}}, but its header or library was not found.")
+  else()
+    message(STATUS "${option}: off")
+  endif()
+endfunction()
+
+# oneDNN's own package file would also require OpenCL's development files.
+find_path(LOGITKIT_ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h DOC "The folder that holds oneapi/dnnl/")
+find_library(LOGITKIT_ONEDNN_LIBRARY dnnl)
+logitkit_use_provider(LOGITKIT_ONEDNN cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_DIR}"
+                      "${LOGITKIT_ONEDNN_LIBRARY}")
+
+if(logitkit_cuda_mode STREQUAL "ON")
+  find_path(LOGITKIT_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  logitkit_use_provider(LOGITKIT_CUBLAS cuda/matmul.cpp "${LOGITKIT_CUBLAS_INCLUDE_DIR}"
+                        "${CUDA_cublas_LIBRARY}")
+endif()
+
+target_link_libraries(logitkit_objects PUBLIC ${CMAKE_DL_LIBS})

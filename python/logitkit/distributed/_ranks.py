@@ -1,0 +1,105 @@
+"""The ranks of one call, and how they make sure that all go on or all raise."""
+
+import copy
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from logitkit import _errors, _options
+from logitkit._torch import head
+
+
+class Ranks:
+    """A process group, as the extension borrows it.
+
+    Each rank checks its own arguments and labels first. Its first exchange, or its failure, then
+    tells the others how that went, so that none is left waiting for a rank that has raised.
+    """
+
+    def __init__(self, op: str, group: Any, like: object) -> None:
+        if not dist.is_initialized() or dist.get_rank(group) < 0:
+            why = "does not hold this process. Call torch.distributed.init_process_group first."
+            raise _errors.refusal(_errors.ValueError, op, "group", None, why)
+        self.op, self.group, self.count = op, group, dist.get_world_size(group)
+        self._device = like.device if isinstance(like, Tensor) else torch.device("cpu")
+        # Agreeing means waiting for the GPU, which deferred checks and graphs rule out.
+        self._agreed = self._device.type == "cuda" and (
+            head.checks_are_deferred() or torch.cuda.is_current_stream_capturing()
+        )
+
+    def describe(
+        self, vocab_start: Any, vocab_size: Any, classes: int, target: Tensor, shared: object
+    ) -> None:
+        """`shared` is whatever else must be the same on every rank."""
+        self.vocab_start = _options.integer(self.op, "vocab_start", vocab_start)
+        self.vocab_size = _options.integer(self.op, "vocab_size", vocab_size)
+        self._classes, self._target = classes, target
+        self._shared = zlib.crc32(repr((self.vocab_size, tuple(target.shape), shared)).encode())
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._agree(error)
+            raise
+        self._agree(None)
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        self._agree(None)
+        # The group's threads may hold their tensors for longer than this memory is lent.
+        out.copy_(self._gathered(own.clone()))
+
+    def sum(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor.detach(), group=self.group)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        parts = own.new_empty((self.count, *own.shape))
+        dist.all_gather(list(parts.unbind()), own, group=self.group)
+        return parts
+
+    def _agree(self, error: Exception | None) -> None:
+        if self._agreed:
+            return
+        self._agreed = True
+        own = [1, 0, 0, 0, 0]
+        if error is None:
+            labels = self._target.flatten().long()
+            checksum = (labels * torch.arange(1, len(labels) + 1, device=labels.device)).sum()
+            own = [0, self.vocab_start, self._classes, self._shared, int(checksum)]
+        table = self._gathered(torch.tensor(own, device=self._device))
+        failed, starts, classes, shared, checksums = table.T.tolist()
+        if any(failed):
+            self._share(error, failed.index(1))
+            return
+        self._require_equal(
+            shared, "options", "must be the same on every rank, like vocab_size, shapes, dtypes "
+            "and which tensors require a gradient"
+        )  # fmt: skip
+        self._require_equal(checksums, "target", "must be the same on every rank")
+        slices = sorted((start, start + size) for start, size in zip(starts, classes, strict=True))
+        if [start for start, _ in slices] + [self.vocab_size] != [0] + [end for _, end in slices]:
+            found = ", ".join(f"[{start}, {end})" for start, end in slices)
+            why = f"gives the ranks {found}, which must cover [0, {self.vocab_size}) exactly once."
+            raise _errors.refusal(_errors.ValueError, self.op, "vocab_start", self.vocab_start, why)
+
+    def _share(self, error: Exception | None, first: int) -> None:
+        """Raises the error of rank `first` on the ranks that have none of their own."""
+        known = error is None or isinstance(error, _errors.Error)
+        errors: list[Any] = [None] * self.count
+        own = copy.copy(error) if known else RuntimeError(f"{self.op}: {error!r}")
+        dist.all_gather_object(errors, own, group=self.group)
+        if error is None:
+            errors[first].args = (f"{errors[first]} (Found on rank {first}.)",)
+            raise errors[first]
+
+    def _require_equal(self, values: list[int], argument: str, rule: str) -> None:
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                why = f"{rule}, but ranks 0 and {rank} differ."
+                raise _errors.refusal(_errors.ValueError, self.op, argument, None, why)

@@ -1,0 +1,207 @@
+// Log-probabilities with entropy on the CPU. A thread takes a whole row, a block at a time, and
+// writes its gradient while the row is still in the cache.
+#include "cpu/token_logprobs.h"
+
+#include <algorithm>
+
+#include "cpu/dispatch.h"
+#include "cpu/flush_to_zero.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/token_logprobs.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/row_stats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Real>
+class EntropyRows {
+ public:
+  explicit EntropyRows(const TokenLogprobsProblem& problem)
+      : problem_(problem),
+        tokens_(problem.tokens),
+        map_(LogitMap<Real>::of(tokens_.logit_scale, tokens_.softcap)) {
+    const int64_t bytes =
+        tokens_.positions.count * tokens_.num_classes * dtype_size(tokens_.logits.dtype);
+    stream_ = !tokens_.in_place() && bytes >= kSmallestStreamedOutput;
+  }
+
+  void run(int64_t index) {
+    const TokenPosition<Real> at(problem_, index);
+    const InStrip row{tokens_.logits.data, tokens_.logits.dtype, at.logits_offset(),
+                      tokens_.logits.class_stride};
+    const EntropyStats<Real> stats = at.is_counted() ? scan(row) : EntropyStats<Real>::empty();
+    at.write_results(stats, map_);
+    if (tokens_.grad.data == nullptr) return;
+    const OutStrip grad{tokens_.grad.data, tokens_.grad.dtype, at.grad_offset(),
+                        tokens_.grad.class_stride};
+    if (!at.is_counted()) return fill(grad, at.filler());
+    const EntropyGradient<Real> gradient = at.gradient(stats, map_);
+    if (std::isnan(gradient.constant)) return fill(grad, not_a_number<Real>());
+    write_gradient(row, stats.max, gradient, grad);
+    store_float(grad.data, grad.dtype, grad.from(at.id()).offset, gradient.at_target);
+  }
+
+ private:
+  using V = Vec<Real>;
+  static constexpr int64_t kN = kLanes<Real>;
+
+  int64_t length_at(int64_t begin) const { return std::min(kBlock, tokens_.num_classes - begin); }
+  static int64_t in_pairs(int64_t length) { return ceil_div(length, 2 * kN) * 2 * kN; }
+
+  // A block as whole pairs of vectors, filled up with -inf.
+  const Real* padded_block(const InStrip& from, int64_t length) {
+    if (length == in_pairs(length)) return load_block(from, length, logits_);
+    copy_to_buffer(from, length, logits_);
+    std::fill(logits_ + length, logits_ + in_pairs(length), -infinity<Real>());
+    return logits_;
+  }
+
+  // Keeps a block ahead of a loop over Reals.
+  static Prefetcher prefetch_strip(const InStrip& strip) {
+    const int64_t size = dtype_size(strip.dtype);
+    return {static_cast<const char*>(strip.data) + strip.offset * size, kBlock * size,
+            strip.stride == 1 ? 2 * size / int64_t{sizeof(Real)} : 0};
+  }
+
+  // Finite where the key is -inf, so that its product with a power of 0 is 0.
+  static HWY_INLINE V bounded(V offset) {
+    return at_least(offset, splat(std::numeric_limits<Real>::lowest()));
+  }
+
+  EntropyStats<Real> scan(const InStrip& row) {
+    auto stats = EntropyStats<double>::empty();
+    Prefetcher ahead = prefetch_strip(row);
+    const Cap<Real> cap(map_);
+    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
+      const int64_t length = in_pairs(length_at(begin));
+      const Real* keys = padded_block(row.from(begin), length_at(begin));
+      if (map_.has_cap()) {
+        for (int64_t i = 0; i < length; i += kN) store(cap(load(keys + i)).key, result_ + i);
+        keys = result_;
+      }
+      const Real max = block_max(keys, length);
+      if (max > stats.max) {
+        EntropyStats<double> block = block_sums<true>(keys, length, max, ahead);
+        block.argmax = begin + (std::find(keys, keys + length, max) - keys);
+        stats = merge<double>(stats, block, map_.slope);
+      } else {
+        const auto reference = static_cast<Real>(reference_key(stats.max));
+        const EntropyStats<double> block = block_sums<false>(keys, length, reference, ahead);
+        stats.rest += block.rest;
+        stats.moment += block.moment;
+      }
+    }
+    return stats.template as<Real>();
+  }
+
+  // A block's sums against `max`, whose own 1 is left out if the block holds it.
+  template <bool kHoldsMax>
+  HWY_INLINE EntropyStats<double> block_sums(const Real* keys, int64_t length, Real max,
+                                             Prefetcher& ahead) const {
+    const Exp2<Real> exp(map_.slope_log2);
+    const V reference = splat(max);
+    const V zero = splat(Real{0});
+    V ties = zero;
+    const auto add = [&](int64_t i, V& sum, V& moment) HWY_ATTR {
+      const V offset = bounded(load(keys + i) - reference);
+      V power = exp(offset);
+      if constexpr (kHoldsMax) {
+        const auto tie = hn::Eq(offset, zero);
+        ties = ties + hn::IfThenElseZero(tie, power);
+        power = hn::IfThenZeroElse(tie, power);
+      }
+      sum = sum + power;
+      moment = hn::NegMulAdd(power, offset, moment);
+    };
+    V sums[2] = {zero, zero};
+    V moments[2] = {zero, zero};
+    Prefetcher local = ahead;
+    for (int64_t i = 0; i < length; i += 2 * kN) {
+      local.advance<2 * kN * sizeof(Real)>();
+      add(i, sums[0], moments[0]);
+      add(i + kN, sums[1], moments[1]);
+    }
+    ahead = local;
+    const double rest = sum_of_lanes(sums[0] + sums[1]);
+    return {max, kHoldsMax ? rest + (sum_of_lanes(ties) - 1) : rest,
+            sum_of_lanes(moments[0] + moments[1]), 0};
+  }
+
+  void fill(const OutStrip& grad, Real value) {
+    std::fill_n(result_, length_at(0), value);
+    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
+      store_block(result_, length_at(begin), grad.from(begin), stream_);
+    }
+  }
+
+  void write_gradient(const InStrip& row, Real max, const EntropyGradient<Real>& gradient,
+                      const OutStrip& grad) {
+    const Exp2<Real> exp(map_.slope_log2);
+    const Cap<Real> cap(map_);
+    const bool has_cap = map_.has_cap();
+    const V reference = splat(max);
+    const V constant = splat(gradient.constant);
+    const V linear = splat(gradient.linear);
+    const auto at_key = [&](V key) HWY_ATTR {
+      const V offset = bounded(key - reference);
+      const V power = exp(offset);
+      return hn::NegMulAdd(power * offset, linear, power * constant);
+    };
+    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
+      const int64_t length = length_at(begin);
+      const Real* logits = padded_block(row.from(begin), length);
+      for (int64_t i = 0; i < length; i += kN) {
+        if (has_cap) {
+          const auto capped = cap(load(logits + i));
+          store(at_key(capped.key) * capped.derivative, result_ + i);
+        } else {
+          store(at_key(load(logits + i)), result_ + i);
+        }
+      }
+      store_block(result_, length, grad.from(begin), stream_);
+    }
+  }
+
+  alignas(kCacheLine) Real logits_[kBlock];
+  Real result_[kBlock];
+  const TokenLogprobsProblem& problem_;
+  const CrossEntropyProblem& tokens_;
+  LogitMap<Real> map_;
+  bool stream_;
+};
+
+template <class Real>
+void run_rows(const TokenLogprobsProblem& problem, int64_t begin, int64_t end) {
+  const FlushToZero flush;
+  EntropyRows<Real> rows(problem);
+  for (int64_t index = begin; index < end; ++index) rows.run(index);
+  hwy::FlushStream();
+}
+
+}  // namespace
+
+void entropy_rows(const TokenLogprobsProblem& problem, int64_t begin, int64_t end) {
+  const bool wide = problem.tokens.logits.dtype == DType::kFloat64;
+  (wide ? run_rows<double> : run_rows<float>)(problem, begin, end);
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace logitkit::cpu {
+
+void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem) {
+  // What a position costs beside its logits, counted in logits.
+  constexpr int64_t kPositionCost = 200;
+  const auto rows = LK_SIMD_KERNEL(runtime.simd_target, entropy_rows);
+  runtime.executor.for_each(problem.positions.count, problem.tokens.num_classes + kPositionCost,
+                            [&](int64_t begin, int64_t end, int) { rows(problem, begin, end); });
+}
+
+}  // namespace logitkit::cpu
+#endif

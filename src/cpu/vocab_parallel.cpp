@@ -1,0 +1,14 @@
+#include "cpu/vocab_parallel.h"
+
+namespace logitkit::cpu {
+
+void merge_slices(Runtime& runtime, const SliceMerge& merge) {
+  // What one rank's part of a position costs, counted in tensor elements.
+  constexpr int64_t kPartCost = 50;
+  runtime.executor.for_each(merge.positions, merge.ranks * kPartCost,
+                            [&](int64_t begin, int64_t end, int) {
+                              for (int64_t i = begin; i < end; ++i) merge.run(i);
+                            });
+}
+
+}  // namespace logitkit::cpu

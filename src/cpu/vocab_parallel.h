@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/runtime.h"
+#include "math/vocab_parallel.h"
+
+namespace logitkit::cpu {
+
+void merge_slices(Runtime& runtime, const SliceMerge& merge);
+
+}  // namespace logitkit::cpu

@@ -1,0 +1,16 @@
+// Products by cuBLAS.
+#pragma once
+
+#include <memory>
+
+#include "core/runtime.h"
+#include "logitkit/matmul.h"
+
+namespace logitkit::cuda {
+
+bool has_matmul();
+
+// For one call. Null unless has_matmul.
+std::unique_ptr<Matmul> make_matmul(Runtime& runtime);
+
+}  // namespace logitkit::cuda

@@ -1,0 +1,340 @@
+// For each chunk of the tokens that are not ignored: gather their hidden states, multiply, turn the
+// logits into their gradient in place, and multiply that into the gradients that are wanted.
+#include "ops/linear_chunks.h"
+
+#include <algorithm>
+
+#include "core/matrix.h"
+#include "ops/cross_entropy.h"
+#include "ops/matmul.h"
+#include "ops/token_logprobs.h"
+
+namespace logitkit {
+namespace {
+
+// Every chunk reads the weight and rewrites its gradient. These give a large model's chunks the
+// hundreds (CPU) or thousands (GPU) of tokens that hide it.
+constexpr int64_t kCpuBudget = int64_t{128} << 20;
+constexpr int64_t kGpuBudget = int64_t{1} << 30;
+// One part in this many of the budget is left to the products' tiles and the kernels' scratch.
+constexpr int64_t kScratchShare = 8;
+// A position, an id, two results, two upstream gradients, and whether it is correct.
+constexpr int64_t kBytesPerToken = 6 * 8 + 1;
+// Products are fastest on whole register tiles, and tensor cores need aligned rows.
+constexpr int64_t kRowStep = 32;
+constexpr int64_t kGpuPitchStep = 64;
+
+using Rounding = Products::Rounding;
+using Tokens = CrossEntropyProblem;
+
+// One number for each token, as rows of one column.
+template <class Void, int kOperands>
+TokenRows<Void> numbers_of(Void* data, DType dtype, const Layout<kOperands>& all, int operand,
+                           const int64_t* positions) {
+  Layout<1> layout{.rank = all.rank, .count = all.count};
+  for (int axis = 0; axis < all.rank; ++axis) {
+    layout.shape[axis] = all.shape[axis];
+    layout.strides[axis][0] = all.strides[axis][operand];
+  }
+  return {data, dtype, layout, 1, positions};
+}
+
+template <class Void>
+BasicView<Void> as_row(const BasicView<Void>& vector) {
+  return {vector.data, vector.dtype, {1, vector.shape[0]}, {0, vector.strides[0]}, vector.device};
+}
+
+class ChunkLoop {
+ public:
+  ChunkLoop(Call& call, const LinearHead& head, const TokenLogprobsProblem& whole,
+            const std::optional<TokenStats>& stats)
+      : call_(call),
+        runtime_(call.runtime()),
+        head_(head),
+        whole_(whole),
+        stats_(stats),
+        num_tokens_(whole.tokens.positions.count),
+        num_classes_(head.weight.shape[0]),
+        hidden_size_(head.weight.shape[1]),
+        operands_(head.input.dtype),
+        real_(real_dtype(operands_)),
+        wants_grads_(head.grads.input || head.grads.linear_weight || head.grads.linear_bias),
+        budget_(head.options.workspace_bytes.value_or(call.on_cuda() ? kGpuBudget : kCpuBudget)),
+        products_(call, head.options.matmul, operands_, budget_ / kScratchShare / 4 * 3) {}
+
+  void run() {
+    take_buffers();
+    choose_tokens();
+    const int64_t rows = balanced_rows();
+    if (wants_grads_) prepare_gradients(rows < num_chosen_);
+    for (int64_t first = 0; first < num_chosen_; first += rows) {
+      run_chunk(first, std::min(rows, num_chosen_ - first));
+    }
+    finish_gradient(weight_sums_, head_.grads.linear_weight);
+    finish_gradient(bias_sums_, bias_grad());
+    write_results();
+  }
+
+ private:
+  std::optional<View> bias_grad() const {
+    return head_.grads.linear_bias ? std::optional(as_row(*head_.grads.linear_bias)) : std::nullopt;
+  }
+
+  DType logits_dtype() const { return whole_.tokens.logits.dtype; }
+
+  // Ranks must cut their tokens alike, so this depends on nothing that differs between them.
+  int64_t most_rows() const {
+    const VocabularyShard* shard = head_.shard;
+    const int64_t classes =
+        shard != nullptr ? ceil_div(shard->slice.vocab_size, shard->num_ranks) : num_classes_;
+    const int64_t logit_bytes =
+        dtype_size(logits_dtype()) + (logits_dtype() != operands_ ? dtype_size(operands_) : 0);
+    const int64_t row_bytes = (classes + kGpuPitchStep) * logit_bytes +
+                              (hidden_size_ + 1) * (dtype_size(operands_) + dtype_size(real_));
+    const int64_t free = budget_ - budget_ / kScratchShare - num_tokens_ * kBytesPerToken;
+    const int64_t rows = std::max<int64_t>(free / row_bytes, 1);
+    return std::min(rows > kRowStep ? rows / kRowStep * kRowStep : rows, num_tokens_);
+  }
+
+  // Equal chunks, so that the last is not a sliver.
+  int64_t balanced_rows() const {
+    if (num_chosen_ == 0) return 0;
+    const int64_t even = ceil_div(num_chosen_, ceil_div(num_chosen_, most_rows()));
+    return std::min(ceil_div(even, kRowStep) * kRowStep, most_rows());
+  }
+
+  // All buffers are one block, so that calls of other shapes reuse it and do not add to it.
+  void take_buffers() {
+    char* block = nullptr;
+    int64_t used = 0;
+    const auto matrix = [&](int64_t rows, int64_t columns, DType dtype, int64_t pitch_step = 1) {
+      constexpr auto kAlignment = static_cast<int64_t>(Workspace::kAlignment);
+      const int64_t pitch = ceil_div(columns, pitch_step) * pitch_step;
+      void* data = block != nullptr ? block + used : nullptr;
+      used += ceil_div(rows * pitch * dtype_size(dtype), kAlignment) * kAlignment;
+      return View{data, dtype, {rows, columns}, {pitch, 1}, runtime_.device};
+    };
+    const auto lay_out = [&] {
+      const int64_t rows = most_rows();
+      const int64_t step = call_.on_cuda() ? kGpuPitchStep : 1;
+      totals_ = static_cast<TokenTotals*>(matrix(1, sizeof(TokenTotals), DType::kUInt8).data);
+      positions_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
+      ids_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
+      correct_ = static_cast<bool*>(matrix(num_tokens_, 1, DType::kBool).data);
+      for (View* numbers : {&losses_, &entropies_, &upstream_, &entropy_upstream_}) {
+        *numbers = matrix(num_tokens_, 1, real_);
+      }
+      hidden_ = matrix(rows, hidden_size_, operands_);
+      hidden_grad_ = matrix(head_.grads.input ? rows : 0, hidden_size_, real_);
+      ones_ = matrix(rows, 1, operands_);
+      logits_ = matrix(rows, num_classes_, logits_dtype(), step);
+      const bool narrows = wants_grads_ && logits_dtype() != operands_;
+      logits_grad_ = narrows ? matrix(rows, num_classes_, operands_, step) : logits_;
+    };
+    lay_out();
+    block = runtime_.workspace.take<char>(used);
+    used = 0;
+    lay_out();
+  }
+
+  // A bad id ends the call here, before any product or exchange with another rank.
+  void choose_tokens() {
+    const bool drops = !call_.on_cuda() || !(runtime_.deferred_checks || call_.is_capturing());
+    run_step(call_, TokenChoice{whole_.tokens, drops, positions_, ids_, totals_});
+    call_.finish();
+    num_chosen_ = num_tokens_;
+    if (!drops) return;
+    runtime_.driver->download(&num_chosen_, &totals_->chosen, sizeof num_chosen_, runtime_.stream);
+  }
+
+  void zero(const TokenRows<void>& rows, int64_t columns) {
+    copy_rows(call_, {{}, rows, rows.layout.count, columns});
+  }
+
+  void prepare_gradients(bool several_chunks) {
+    const auto sums_for = [&](const std::optional<View>& grad) -> std::optional<View> {
+      if (grad && num_chosen_ == 0) zero(rows_of(*grad), grad->shape[1]);
+      if (!grad || grad->dtype == real_ || !several_chunks) return grad;
+      return View{runtime_.workspace.take<float>(element_count(grad->shape)), real_, grad->shape,
+                  contiguous_strides(grad->shape), grad->device};
+    };
+    weight_sums_ = sums_for(head_.grads.linear_weight);
+    bias_sums_ = sums_for(bias_grad());
+    if (head_.grads.input && num_chosen_ < num_tokens_) {
+      zero(rows_of(*head_.grads.input), hidden_size_);
+    }
+    if (bias_sums_) {
+      copy_rows(call_, {.to = rows_of(ones_), .rows = ones_.shape[0], .columns = 1, .filler = 1});
+    }
+    gather_upstream(whole_.tokens.upstream, whole_.tokens.positions, Tokens::kUpstream, upstream_);
+    gather_upstream(whole_.entropy_upstream, whole_.positions,
+                    TokenLogprobsProblem::kEntropyUpstream, entropy_upstream_);
+  }
+
+  // One number on the device, which may be an integer, is read where it lies.
+  static bool is_per_token(const NumberSource& upstream) {
+    return upstream.data != nullptr && is_float(upstream.dtype);
+  }
+
+  template <int kOperands>
+  void gather_upstream(const NumberSource& from, const Layout<kOperands>& layout, int operand,
+                       const View& to) {
+    if (!is_per_token(from)) return;
+    copy_rows(call_, {numbers_of(from.data, from.dtype, layout, operand, positions_), rows_of(to),
+                      num_chosen_, 1});
+  }
+
+  void run_chunk(int64_t first, int64_t rows) {
+    const View hidden = submatrix(hidden_, 0, 0, rows, hidden_size_);
+    const View logits = submatrix(logits_, 0, 0, rows, num_classes_);
+    copy_rows(call_, {rows_of(head_.input, positions_ + first), rows_of(hidden), rows, hidden_size_,
+                      false, ids_ + first});
+    // The bias goes in first, so that a half-precision logit is rounded once.
+    const std::optional<ConstView>& bias = head_.options.linear_bias;
+    if (bias) {
+      ConstView repeated = as_row(*bias);
+      repeated.shape[0] = rows;
+      copy_matrix(call_, repeated, logits);
+    }
+    products_.multiply(hidden, transposed(head_.weight), logits, bias.has_value(), Rounding::kNone);
+    score(chunk_problem(first, rows));
+    if (!wants_grads_) return;
+
+    const View grad = submatrix(logits_grad_, 0, 0, rows, num_classes_);
+    if (grad.data != logits.data) copy_matrix(call_, logits, grad);
+    if (head_.grads.input) {
+      const View hidden_grad = submatrix(hidden_grad_, 0, 0, rows, hidden_size_);
+      products_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
+      copy_rows(call_, {rows_of<const void>(hidden_grad),
+                        rows_of(*head_.grads.input, positions_ + first), rows, hidden_size_, false,
+                        ids_ + first});
+    }
+    if (weight_sums_) {
+      products_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);
+    }
+    if (bias_sums_) {
+      products_.multiply(transposed(submatrix(ones_, 0, 0, rows, 1)), grad, *bias_sums_, first > 0,
+                         Rounding::kToOperands);
+    }
+  }
+
+  // The whole call's problem, moved onto one chunk's buffers.
+  TokenLogprobsProblem chunk_problem(int64_t first, int64_t rows) const {
+    const auto from_first = [&](const View& numbers) {
+      return submatrix(numbers, first, 0, rows, 1).data;
+    };
+    const auto move_upstream = [&](NumberSource& upstream, const View& gathered) {
+      if (!is_per_token(upstream)) return Dims{};
+      upstream = {from_first(gathered), real_};
+      return Dims{1};
+    };
+    TokenLogprobsProblem chunk = whole_;
+    Tokens& tokens = chunk.tokens;
+    const Dims next{1};
+    const Dims pitch{logits_.strides[0]};
+    tokens.positions = fold_layout<Tokens::kOperands>(
+        {rows}, {pitch, next, next, move_upstream(tokens.upstream, upstream_), pitch, Dims{}});
+    chunk.positions = fold_layout<TokenLogprobsProblem::kOperands>(
+        {rows}, {next, move_upstream(chunk.entropy_upstream, entropy_upstream_)});
+    tokens.classes_are_inner = true;
+    tokens.logits = {logits_.data, logits_.dtype, 1};
+    tokens.grad = {wants_grads_ ? logits_.data : nullptr, logits_.dtype, 1};
+    tokens.target = {ids_ + first, DType::kInt64, 0};
+    tokens.ids = {tokens.ids.bound, kIgnoredToken, true};
+    tokens.faults.block = &runtime_.driver->control()->discarded;  // choose_tokens has reported.
+    tokens.logits_are_scratch = true;
+    tokens.loss = {from_first(losses_), real_, 0};
+    if (tokens.reduction == Reduction::kMean && !tokens.has_normalizer) {
+      tokens.normalizer = {&totals_->weight, DType::kFloat64};
+      tokens.has_normalizer = true;
+    }
+    tokens.reduction = Reduction::kNone;
+    if (chunk.entropy.data != nullptr || stats_) chunk.entropy = {from_first(entropies_), real_, 0};
+    if (stats_) chunk.correct = correct_ + first;
+    return chunk;
+  }
+
+  void score(TokenLogprobsProblem chunk) {
+    const Tokens tokens = chunk.tokens;
+    if (head_.shard != nullptr) return run_vocab_parallel(call_, *head_.shard, tokens);
+    if (!stats_) return run_token_logprobs(call_, chunk);
+    chunk.tokens.loss.data = nullptr;
+    chunk.tokens.grad.data = nullptr;
+    run_token_logprobs(call_, chunk);
+    run_cross_entropy(call_, tokens);
+  }
+
+  void finish_gradient(const std::optional<View>& sums, const std::optional<View>& grad) {
+    if (sums && sums->data != grad->data) copy_matrix(call_, *sums, *grad);
+  }
+
+  void scatter(const View& numbers, TokenRows<void> to) {
+    if (to.data == nullptr) return;
+    if (num_chosen_ < num_tokens_) zero(to, 1);
+    to.positions = positions_;
+    copy_rows(call_, {rows_of<const void>(numbers), to, num_chosen_, 1});
+  }
+
+  void write_results() {
+    const Tokens& tokens = whole_.tokens;
+    if (!tokens.reduces_loss()) {
+      scatter(losses_, numbers_of(tokens.loss.data, tokens.loss.dtype, tokens.positions,
+                                  Tokens::kLoss, nullptr));
+    }
+    scatter(entropies_, numbers_of(whole_.entropy.data, whole_.entropy.dtype, whole_.positions,
+                                   TokenLogprobsProblem::kEntropy, nullptr));
+    TokenSum sum{tokens, num_chosen_, totals_, real_, losses_.data};
+    if (stats_) {
+      sum.entropies = entropies_.data;
+      sum.correct = correct_;
+      sum.counted_out = static_cast<int64_t*>(stats_->counted.data);
+      sum.correct_out = static_cast<int64_t*>(stats_->correct.data);
+      sum.entropy_out = {stats_->entropy.data, stats_->entropy.dtype, 0};
+    }
+    if (stats_ || tokens.reduces_loss()) run_step(call_, sum);
+  }
+
+  Call& call_;
+  Runtime& runtime_;
+  const LinearHead& head_;
+  const TokenLogprobsProblem& whole_;
+  const std::optional<TokenStats>& stats_;
+  int64_t num_tokens_;
+  int64_t num_classes_;
+  int64_t hidden_size_;
+  DType operands_;
+  DType real_;
+  bool wants_grads_;
+  int64_t budget_;
+  Products products_;
+
+  // For each chosen token.
+  int64_t num_chosen_ = 0;
+  TokenTotals* totals_ = nullptr;
+  int64_t* positions_ = nullptr;
+  int64_t* ids_ = nullptr;
+  bool* correct_ = nullptr;
+  View losses_;
+  View entropies_;
+  View upstream_;
+  View entropy_upstream_;
+
+  // For each token of a chunk.
+  View hidden_;
+  View hidden_grad_;
+  View ones_;
+  View logits_;
+  View logits_grad_;  // In the operands' dtype: `logits_` itself, unless they are wider.
+
+  std::optional<View> weight_sums_;
+  std::optional<View> bias_sums_;
+};
+
+}  // namespace
+
+void run_in_chunks(Call& call, const LinearHead& head, const TokenLogprobsProblem& problem,
+                   const std::optional<TokenStats>& stats) {
+  ChunkLoop(call, head, problem, stats).run();
+}
+
+}  // namespace logitkit

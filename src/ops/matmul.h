@@ -1,0 +1,64 @@
+// Products of any dtypes and strides, from a provider that takes only some.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "cpu/linear_cross_entropy.h"
+#include "cuda/linear_cross_entropy.h"
+#include "logitkit/matmul.h"
+#include "ops/call.h"
+
+namespace logitkit {
+
+template <class Step>
+void run_step(Call& call, const Step& step) {
+  if (!call.on_cuda()) {
+    cpu::run_step(call.runtime(), step);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::run_step(call.runtime(), step);
+  }
+}
+
+// The rows of a tensor whose last axis holds the columns.
+template <class Void>
+TokenRows<Void> rows_of(const BasicView<Void>& tensor, const int64_t* positions = nullptr) {
+  const int last = tensor.rank() - 1;
+  return {tensor.data, tensor.dtype,
+          fold_layout<1>(without_axis(tensor.shape, last), {without_axis(tensor.strides, last)}),
+          tensor.strides[last], positions};
+}
+
+void copy_rows(Call& call, const RowCopy& copy);
+
+// to = from, or to += from, for two matrices of one shape.
+void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumulate = false);
+
+class Products {
+ public:
+  // What a product with half-precision operands and a float32 result may be rounded to first.
+  enum class Rounding : uint8_t { kNone, kToOperands };
+
+  // `provider` is null for the built-in one. Tiles take at most about `scratch_bytes`.
+  Products(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes);
+
+  void multiply(const ConstView& a, const ConstView& b, const View& out, bool accumulate,
+                Rounding rounding);
+
+ private:
+  void submit(const ConstView& a, const ConstView& b, const View& out, bool accumulate);
+  void multiply_rounded(const ConstView& a, const ConstView& b, const View& out, bool accumulate);
+  void multiply_tiles(const ConstView& a, const ConstView& b, const View& out, bool accumulate);
+  ConstView operand_tile(const ConstView& part, DType dtype, int slot);
+  View tile(const Dims& shape, DType dtype, int slot);
+
+  Call& call_;
+  std::unique_ptr<Matmul> built_in_;
+  Matmul* provider_;
+  DType operands_;
+  DType real_;
+  int64_t side_;  // Of a square tile.
+  char* tiles_ = nullptr;
+};
+
+}  // namespace logitkit

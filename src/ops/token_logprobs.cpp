@@ -1,0 +1,125 @@
+#include "ops/token_logprobs.h"
+
+#include "core/text.h"
+#include "cpu/token_logprobs.h"
+#include "cuda/token_logprobs.h"
+#include "ops/cross_entropy.h"
+#include "ops/id_error.h"
+
+namespace logitkit {
+namespace {
+
+void raise_bad_token(const Fault& fault) {
+  raise_id_error(fault, text("the vocabulary [0, ", fault.site.bound, ")"),
+                 ignore_index_advice(fault, "ids"));
+}
+
+void check_outputs(const Call& call, const TokenLogprobsRequest& request) {
+  const Named logits{"logits", request.logits};
+  const Named ids{"ids", request.ids};
+  const auto check_result = [&](const char* name, const View& result) {
+    call.check_view(name, result);
+    call.check_float(name, result);
+    call.check_shape(name, result, request.ids.shape);
+    call.check_apart(name, result, {logits, ids});
+  };
+  if (const auto& results = request.results) {
+    check_result("logprobs", results->logprobs);
+    if (results->entropy) {
+      check_result("entropy", *results->entropy);
+      call.check_apart("entropy", *results->entropy, {{"logprobs", results->logprobs}});
+    }
+  }
+  if (request.grad) {
+    call.check_view("grad", *request.grad);
+    call.check_apart("grad", *request.grad,
+                     {logits, ids, {"upstream", tensor_in(request.upstream.entropy.value_or(0.0))}});
+  }
+}
+
+}  // namespace
+
+void check_ids_of_rows(const Call& call, const char* name, const ConstView& ids,
+                       const char* rows_name, const ConstView& rows) {
+  if (rows.rank() == 0) {
+    call.fail(rows_name, text(rows.shape), text(rows_name, " has shape (), but needs an axis."));
+  }
+  call.check_view(name, ids);
+  call.check_integer(name, ids);
+  const Dims positions = without_axis(rows.shape, rows.rank() - 1);
+  if (ids.shape != positions) {
+    call.fail(name, text(ids.shape),
+              text(name, " has shape ", ids.shape, ", but ", rows_name, " ", rows.shape, " needs ",
+                   positions, ": one id for each row."));
+  }
+}
+
+TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest& request,
+                                         const TokenLogprobsOptions& options) {
+  check_factor(call, "temperature", options.temperature);
+  call.check_view("logits", request.logits);
+  call.check_float("logits", request.logits);
+  check_ids_of_rows(call, "ids", request.ids, "logits", request.logits);
+  const NumberOrView entropy_upstream = request.upstream.entropy.value_or(0.0);
+  const std::optional<View> entropy = request.results ? request.results->entropy : std::nullopt;
+  TokenLogprobsProblem problem{
+      .entropy_upstream = number_source(call, "upstream", entropy_upstream),
+      .has_entropy_upstream = request.upstream.entropy.has_value()};
+  check_outputs(call, request);
+  if (entropy) problem.entropy = {entropy->data, entropy->dtype, 0};
+  problem.positions = fold_layout<TokenLogprobsProblem::kOperands>(
+      request.ids.shape, {entropy ? entropy->strides : Dims{},
+                          upstream_strides(call, entropy_upstream, request.ids.shape)});
+
+  CrossEntropyProblem& tokens = problem.tokens;
+  tokens = plan_cross_entropy(
+      call,
+      {.input = request.logits,
+       .target = request.ids,
+       .loss = request.results ? std::optional(request.results->logprobs) : std::nullopt,
+       .grads = {request.grad},
+       .upstream = request.upstream.logprobs,
+       .input_name = "logits"},
+      {.dim = -1,
+       .ignore_index = options.ignore_index,
+       .reduction = Reduction::kNone,
+       .logit_scale = options.logit_scale,
+       .softcap = options.softcap});
+  tokens.negated = true;
+  tokens.faults.site.argument = "ids";
+  tokens.faults.site.raise = raise_bad_token;
+  // c tanh(s x / c) / t is the same cap with s / t and c / t.
+  tokens.logit_scale /= options.temperature;
+  tokens.softcap /= options.temperature;
+  check_factor(call, "logit_scale / temperature", tokens.logit_scale);
+  if (tokens.softcap != 0) check_factor(call, "softcap / temperature", tokens.softcap);
+  return problem;
+}
+
+void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem) {
+  if (problem.entropy.data == nullptr && !problem.has_entropy_upstream) {
+    run_cross_entropy(call, problem.tokens);
+  } else if (!call.on_cuda()) {
+    cpu::token_logprobs(call.runtime(), problem);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::token_logprobs(call.runtime(), problem);
+  }
+}
+
+void token_logprobs(Context& context, const ConstView& logits, const ConstView& ids,
+                    const TokenLogprobs& results, const TokenLogprobsOptions& options) {
+  Call call(context, "token_logprobs");
+  run_token_logprobs(call, plan_token_logprobs(call, {logits, ids, results}, options));
+  call.finish();
+}
+
+void token_logprobs_backward(Context& context, const ConstView& logits, const ConstView& ids,
+                             const TokenLogprobsUpstream& upstream, const View& grad,
+                             const TokenLogprobsOptions& options) {
+  Call call(context, "token_logprobs_backward");
+  call.never_wait();
+  run_token_logprobs(call, plan_token_logprobs(call, {logits, ids, {}, upstream, grad}, options));
+  call.finish();
+}
+
+}  // namespace logitkit

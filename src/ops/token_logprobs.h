@@ -1,0 +1,31 @@
+// token_logprobs below its public functions, for the fused head.
+#pragma once
+
+#include <optional>
+
+#include "logitkit/token_logprobs.h"
+#include "math/token_logprobs.h"
+#include "ops/call.h"
+
+namespace logitkit {
+
+// A forward call has `results`, and a backward call has `upstream`.
+struct TokenLogprobsRequest {
+  ConstView logits;
+  ConstView ids;
+  std::optional<TokenLogprobs> results{};
+  TokenLogprobsUpstream upstream{};
+  std::optional<View> grad{};
+};
+
+// Requires integer ids, one for each row of `rows`, which has been checked and has a last axis.
+void check_ids_of_rows(const Call& call, const char* name, const ConstView& ids,
+                       const char* rows_name, const ConstView& rows);
+
+// Checks the request and folds it into what the back ends take.
+TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest& request,
+                                         const TokenLogprobsOptions& options);
+
+void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem);
+
+}  // namespace logitkit
