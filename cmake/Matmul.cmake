@@ -8,9 +8,11 @@ set(LOGITKIT_CUBLAS AUTO CACHE STRING "Products on a GPU by cuBLAS: AUTO, ON or 
 function(logitkit_use_provider option source include_dir library)
   if(${option} AND include_dir AND library AND NOT SKBUILD)
     cmake_path(GET library PARENT_PATH folder)
+    # Naming one of the compiler's own folders would reorder its search.
+    list(REMOVE_ITEM include_dir ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
     set_source_files_properties(
         ${PROJECT_SOURCE_DIR}/src/${source} TARGET_DIRECTORY logitkit_objects PROPERTIES
-        COMPILE_DEFINITIONS ${option}_FOLDER="${folder}" INCLUDE_DIRECTORIES ${include_dir})
+        COMPILE_DEFINITIONS ${option}_FOLDER="${folder}" INCLUDE_DIRECTORIES "${include_dir}")
     message(STATUS "${option}: ${library}")
   elseif(${option} AND NOT ${option} STREQUAL "AUTO")
     message(FATAL_ERROR "${option} is ${${option}}, but its header or library was not found.")
@@ -20,7 +22,7 @@ function(logitkit_use_provider option source include_dir library)
 endfunction()
 
 # oneDNN's own package file would also require OpenCL's development files.
-find_path(LOGITKIT_ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h DOC "The folder that holds oneapi/dnnl/")
+find_path(LOGITKIT_ONEDNN_INCLUDE_DIR dnnl.h DOC "The folder that holds dnnl.h")
 find_library(LOGITKIT_ONEDNN_LIBRARY dnnl)
 logitkit_use_provider(LOGITKIT_ONEDNN cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_DIR}"
                       "${LOGITKIT_ONEDNN_LIBRARY}")

@@ -49,7 +49,9 @@ def numpy_head(
         _arrays.as_floats(op, "input", input),
         _arrays.as_floats(op, "linear_weight", linear_weight),
         None if linear_bias is None else _arrays.as_floats(op, "linear_bias", linear_bias),
-        None if logits_dtype is None else _arrays.float_dtype(op, "logits_dtype", logits_dtype).name,
+        None
+        if logits_dtype is None
+        else _arrays.float_dtype(op, "logits_dtype", logits_dtype).name,
         budget(op, workspace_bytes),
         Products(_multiply, takes_tensors=False, half_to_half=False, half_to_float=False),
     )

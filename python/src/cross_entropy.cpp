@@ -1,25 +1,15 @@
+#include "cross_entropy.h"
+
 #include "ops/cross_entropy.h"
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-
-#include <tuple>
-
-#include "invocation.h"
 
 namespace logitkit::python {
 namespace {
-
-// The fields of the package's LossOptions.
-using LossOptions = std::tuple<std::string_view, std::optional<int>, int64_t, std::string_view,
-                               double, double, std::optional<double>, double>;
 
 // Without `loss` this is autograd's backward call, and `stats` is read in place of written.
 void run(nb::handle input, nb::handle target, nb::handle weight, nb::handle normalizer,
          const LossOptions& given, nb::handle loss, nb::handle stats, nb::handle upstream,
          nb::handle grad, nb::handle target_grad) {
-  const auto& [name, dim, ignore_index, reduction, smoothing, scale, softcap, z_loss] = given;
+  const std::string_view name = std::get<0>(given);
   const char* op = lasting_name(name);
   const char* input_name = name == "cross_entropy_loss" ? "x" : "input";
   Invocation call(op);
@@ -37,15 +27,7 @@ void run(nb::handle input, nb::handle target, nb::handle weight, nb::handle norm
     request.stats_in = call.optional_input("stats", stats);
     call.discard_faults();
   }
-  CrossEntropyOptions options{.weight = call.optional_input("weight", weight),
-                              .dim = dim,
-                              .ignore_index = ignore_index,
-                              .reduction = parse_reduction(op, reduction),
-                              .label_smoothing = smoothing,
-                              .logit_scale = scale,
-                              .softcap = softcap,
-                              .z_loss = z_loss};
-  if (!normalizer.is_none()) options.normalizer = call.number_or_input("normalizer", normalizer);
+  const CrossEntropyOptions options = read_loss_options(call, op, given, weight, normalizer);
   call.run([&](Context& context) { cross_entropy_call(context, op, request, options); });
 }
 
@@ -58,4 +40,20 @@ const Bindings kBindings([](nb::module_& module) {
 });
 
 }  // namespace
+
+CrossEntropyOptions read_loss_options(Invocation& call, const char* op, const LossOptions& given,
+                                      nb::handle weight, nb::handle normalizer) {
+  const auto& [name, dim, ignore_index, reduction, smoothing, scale, softcap, z_loss] = given;
+  CrossEntropyOptions options{.weight = call.optional_input("weight", weight),
+                              .dim = dim,
+                              .ignore_index = ignore_index,
+                              .reduction = parse_reduction(op, reduction),
+                              .label_smoothing = smoothing,
+                              .logit_scale = scale,
+                              .softcap = softcap,
+                              .z_loss = z_loss};
+  if (!normalizer.is_none()) options.normalizer = call.number_or_input("normalizer", normalizer);
+  return options;
+}
+
 }  // namespace logitkit::python

@@ -9,8 +9,9 @@ void forward(nb::handle logits_array, nb::handle ids_array, const LogprobsOption
   const ConstView logits = call.input("logits", logits_array);
   const ConstView ids = call.input("ids", ids_array);
   const TokenLogprobs results = read_results(call, logprobs, entropy);
-  call.run(
-      [&](Context& context) { token_logprobs(context, logits, ids, results, read_options(given)); });
+  call.run([&](Context& context) {
+    token_logprobs(context, logits, ids, results, read_options(given));
+  });
 }
 
 void backward(nb::handle logits_array, nb::handle ids_array, const LogprobsOptions& given,

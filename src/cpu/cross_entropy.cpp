@@ -48,7 +48,7 @@ class Schedule {
     Problem& problem = job_.problem;
     const LossTotals tallied = problem.needs_tally() ? tally() : LossTotals{};
     if (problem.wants_grads()) job_.gradient_scale = problem.gradient_scale(tallied.weight);
-    if (tallied.bad_ids > 0 && problem.in_place()) problem.grad.data = nullptr;
+    if (tallied.bad_ids > 0 && problem.guards_logits()) problem.grad.data = nullptr;
     if (spans_.count() > 1 && num_workers_ > 1 && num_tiles_ < kTilesPerThread * num_workers_) {
       share_rows();
     } else {
@@ -181,8 +181,9 @@ LossTotals run_positions(Runtime& runtime, const Problem& problem) {
   Job<Real> job{.problem = problem, .rules = CrossEntropyRules<Real>::of(problem)};
   if (const auto& weight = problem.weight; weight.data != nullptr) {
     job.weights =
-        load_block({weight.data, weight.dtype, 0, weight.class_stride}, problem.num_classes,
-                   runtime.workspace.take<Real>(problem.num_classes));
+        load_block({weight.data, weight.dtype, 0, weight.class_stride}, problem.vocab_size(),
+                   runtime.workspace.take<Real>(problem.vocab_size())) +
+        problem.slice.start;
   }
   const int64_t bytes =
       problem.positions.count * problem.num_classes * dtype_size(problem.logits.dtype);

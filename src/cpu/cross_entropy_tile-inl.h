@@ -23,7 +23,7 @@ template <class Real>
 struct Job {
   Problem problem;
   CrossEntropyRules<Real> rules;
-  const Real* weights;  // Dense, or null for all ones.
+  const Real* weights;  // Dense, from the logits' first class on, or null for all ones.
   double gradient_scale;
   bool stream;
   // Whether the first pass keeps its exponentials, so that the gradient only has to scale them.
@@ -42,6 +42,7 @@ struct Run {
 inline constexpr int64_t kIgnored = -1;
 inline constexpr int64_t kBad = -2;
 inline constexpr int64_t kSoft = -3;
+inline constexpr int64_t kInAnotherSlice = -4;
 
 template <class Real>
 struct Tile {
@@ -149,38 +150,44 @@ LossTotals open_tile(const Job<Real>& job, int64_t index, Tile<Real>& tile) {
     tile.counts[p] = state == kBad ? not_a_number<Real>() : tile.target_weight[p];
   }
   if (job.weights != nullptr) {
+    const Real* weights = job.weights - problem.slice.start;
     for (int64_t p = 0; p < size; ++p) {
-      if (tile.ids[p] >= 0) tile.target_weight[p] = job.weights[tile.ids[p]];
+      if (tile.ids[p] >= 0) tile.target_weight[p] = weights[tile.ids[p]];
     }
+  }
+  for (int64_t p = 0; p < size && problem.is_slice(); ++p) {
+    const int64_t c = tile.ids[p] >= 0 ? tile.ids[p] - problem.slice.start : -1;
+    tile.ids[p] = problem.holds_class(c) ? c : kInAnotherSlice;
   }
   return {0, sum_in_double(tile.target_weight, size), bad};
 }
 
+// Calls `visit(field, offset)` for each of the tile's statistics that a call saves.
+template <class Real, class Visitor>
+void for_each_saved(const Problem& problem, Tile<Real>& tile, const Visitor& visit) {
+  Real* const fields[kSliceStats] = {tile.stats.max, tile.stats.rest, tile.stats.mass,
+                                     tile.stats.gap, tile.target_key};
+  for (int64_t i = 0; i < (problem.is_slice() ? kSliceStats : kCrossEntropyStats); ++i) {
+    visit(fields[i], i * problem.positions.count + tile.first);
+  }
+}
+
 template <class Real>
 void load_saved_stats(const Problem& problem, Tile<Real>& tile) {
-  const Real* saved = static_cast<const Real*>(problem.stats_in) + tile.first;
-  for (Real* field : {+tile.stats.max, +tile.stats.rest, +tile.stats.mass}) {
-    std::copy_n(saved, tile.size, field);
-    saved += problem.positions.count;
-  }
+  for_each_saved(problem, tile, [&](Real* field, int64_t offset) {
+    std::copy_n(static_cast<const Real*>(problem.stats_in) + offset, tile.size, field);
+  });
 }
 
 template <class Real>
-void save_stats(const Problem& problem, const Tile<Real>& tile) {
-  Real* saved = static_cast<Real*>(problem.stats_out) + tile.first;
-  for (const Real* field : {+tile.stats.max, +tile.stats.rest, +tile.stats.mass}) {
-    std::copy_n(field, tile.size, saved);
-    saved += problem.positions.count;
-  }
+void save_stats(const Problem& problem, Tile<Real>& tile) {
+  for_each_saved(problem, tile, [&](const Real* field, int64_t offset) {
+    std::copy_n(field, tile.size, static_cast<Real*>(problem.stats_out) + offset);
+  });
 }
 
 template <class Real>
-void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
-  const Problem& problem = job.problem;
-  if (problem.is_soft()) {
-    std::copy_n(tile.stats.max, tile.size, tile.target_key);
-    return;
-  }
+void read_target_logits(const Problem& problem, Tile<Real>& tile) {
   visit_float(problem.logits.dtype, [&](auto type) HWY_ATTR {
     const int64_t class_stride = problem.logits.class_stride;
     for (const Run& run : tile.runs()) {
@@ -195,6 +202,16 @@ void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
       }
     }
   });
+}
+
+template <class Real>
+void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
+  if (job.problem.is_soft()) {
+    std::copy_n(tile.stats.max, tile.size, tile.target_key);
+    return;
+  }
+  // A slice found its targets' logits among the saved statistics.
+  if (!job.problem.is_slice()) read_target_logits(job.problem, tile);
   if (!job.rules.map.has_cap()) return;
   const Cap<Real> cap(job.rules.map);
   for (int64_t p = 0; p < tile.size; p += kLanes<Real>) {
@@ -261,6 +278,11 @@ template <class Real>
 double finish_tile(const Job<Real>& job, Tile<Real>& tile) {
   const Problem& problem = job.problem;
   const int64_t size = tile.size;
+  if (problem.is_slice() && problem.stats_out != nullptr) {
+    read_target_logits(problem, tile);
+    save_stats(problem, tile);
+    return 0;
+  }
   for (int64_t p = 0; p < size; ++p) tile.stats.rest[p] = tile.stats.at(p).settled_rest();
   for (int64_t p = 0; p < size; p += kLanes<Real>) {
     store(log_one_plus(load(tile.stats.rest + p)), tile.log_sum + p);

@@ -2,7 +2,7 @@
 
 #ifdef LOGITKIT_ONEDNN_FOLDER
 
-#include <oneapi/dnnl/dnnl.h>
+#include <dnnl.h>
 
 #include <cstdint>
 #include <new>

@@ -79,7 +79,9 @@ class Steps {
   // To be read before any thread overwrites the row in place.
   __device__ Real target_logit() const {
     if (!at_.is_counted() || problem_.is_soft()) return 0;
-    return widen(logits().data[at_.id * problem_.logits.class_stride]);
+    if (problem_.is_slice() && problem_.stats_in != nullptr) return saved(4);
+    const int64_t c = at_.id - problem_.slice.start;
+    return problem_.holds_class(c) ? widen(logits().data[c * problem_.logits.class_stride]) : 0;
   }
 
   // Every lane gets the statistics of one span of the row.
@@ -99,15 +101,14 @@ class Steps {
   }
 
   __device__ RowStats<Real> saved_stats() const {
-    const Real* saved = static_cast<const Real*>(problem_.stats_in) + at_.index;
-    const int64_t count = problem_.positions.count;
-    return {saved[0], saved[count], saved[2 * count], 0};
+    return {saved(0), saved(1), saved(2), problem_.is_slice() ? saved(3) : 0};
   }
 
   // The `leader` alone writes the position's results and reports its id.
   __device__ GradientFactors<Real> finish(RowStats<Real> stats, Real target_logit,
                                           bool leader) const {
     const CrossEntropyRules<Real>& rules = args_.rules;
+    if (leader) write_stats(stats, target_logit);
     stats.rest = stats.settled_rest();
     const PositionFacts<Real> facts{stats, std::log1p(stats.rest),
                                     problem_.is_soft() ? stats.max : key(target_logit),
@@ -129,7 +130,7 @@ class Steps {
                                   int64_t first_span, int64_t end_span) const {
     const ClassTensor<void>& out = problem_.grad;
     // A call that works in place and has a bad id leaves the logits as they were.
-    if (problem_.in_place() && args_.tally != nullptr && args_.tally->bad_ids > 0) return;
+    if (problem_.guards_logits() && args_.tally != nullptr && args_.tally->bad_ids > 0) return;
     const Row<T> grad{out.data ? static_cast<T*>(out.data) + at_.offsets[Problem::kGrad] : nullptr,
                       out.class_stride, problem_.num_classes};
     // Spans are moved down to where the output's packs are aligned.
@@ -155,6 +156,11 @@ class Steps {
             kPlain ? 1 : problem_.logits.class_stride, problem_.num_classes};
   }
 
+  __device__ Real saved(int field) const {
+    return static_cast<const Real*>(
+        problem_.stats_in)[field * problem_.positions.count + at_.index];
+  }
+
   __device__ Real key(Real logit) const { return kPlain ? logit : args_.rules.map.key(logit); }
 
   __device__ Real exp_below(Real key, Real max) const {
@@ -172,7 +178,8 @@ class Steps {
     }
     if (!problem_.has_spread()) return;
     if (const auto& weight = problem_.weight; weight.data != nullptr) {
-      load_numbers<T>(weight.data, weight.dtype, 0, weight.class_stride, size, first, weights);
+      load_numbers<T>(weight.data, weight.dtype, problem_.slice.start * weight.class_stride,
+                      weight.class_stride, size, first, weights);
     }
     if (const auto& target = problem_.target; problem_.is_soft()) {
       load_numbers<T>(target.data, target.dtype, at_.offsets[Problem::kTarget], target.class_stride,
@@ -218,8 +225,9 @@ class Steps {
         write_target_gradient(factors, first + j, own_key, weights[j]);
       }
     }
-    // A soft target's id of -1 lies outside the row, where nothing is stored.
-    if (const int64_t place = at_.id - first; place >= 0 && place < kPack<T>) {
+    // A soft target's -1 and another slice's class lie outside the row, where nothing is stored.
+    if (const int64_t place = at_.id - problem_.slice.start - first;
+        place >= 0 && place < kPack<T>) {
 #pragma unroll
       for (int j = 0; j < kPack<T>; ++j) {
         values[j] = j == static_cast<int>(place) ? factors.gradient.at_target : values[j];
@@ -244,14 +252,20 @@ class Steps {
         args_.rules.target_gradient(factors.max, factors.log_sum, key, weight, factors.upstream));
   }
 
+  __device__ void write_stats(const RowStats<Real>& stats, Real target_logit) const {
+    if (problem_.stats_out == nullptr) return;
+    Real* out = static_cast<Real*>(problem_.stats_out) + at_.index;
+    const int64_t count = problem_.positions.count;
+    out[0] = stats.max;
+    out[count] = problem_.is_slice() ? stats.rest : stats.settled_rest();
+    out[2 * count] = stats.mass;
+    if (!problem_.is_slice()) return;
+    out[3 * count] = stats.gap;
+    out[4 * count] = target_logit;
+  }
+
   __device__ void write_results(const PositionFacts<Real>& facts) const {
     if (at_.is_bad()) problem_.faults.report(at_.index, at_.id);
-    if (problem_.stats_out != nullptr) {
-      Real* saved = static_cast<Real*>(problem_.stats_out) + at_.index;
-      saved[0] = facts.stats.max;
-      saved[problem_.positions.count] = facts.stats.rest;
-      saved[2 * problem_.positions.count] = facts.stats.mass;
-    }
     if (problem_.loss.data == nullptr) return;
     const Real loss = weighted(at_.counts, args_.rules.loss(facts));
     if (problem_.reduces_loss()) {

@@ -25,6 +25,16 @@ struct ClassTensor {
   int64_t class_stride;
 };
 
+// Where logits lie in a vocabulary whose other classes are on other ranks. Targets and weights are
+// those of the whole vocabulary.
+struct VocabularySlice {
+  int64_t start;
+  int64_t vocab_size;
+};
+
+// A slice's statistics: RowStats with `rest` not yet settled, and the target's logit or else 0.
+inline constexpr int64_t kSliceStats = 5;
+
 struct CrossEntropyProblem {
   enum Operand { kLogits, kTarget, kLoss, kUpstream, kGrad, kTargetGrad, kOperands };
 
@@ -40,6 +50,7 @@ struct CrossEntropyProblem {
   ClassTensor<void> grad;
   ClassTensor<void> target_grad;
   // max, rest and mass, each for all positions, in the logits' Real type. Either may be null.
+  // A slice has kSliceStats, and either only writes its own or reads those of the whole rows.
   void* stats_out;
   const void* stats_in;
 
@@ -55,12 +66,20 @@ struct CrossEntropyProblem {
   IdRule ids;
   FaultSink faults;
 
+  VocabularySlice slice;    // All 0 if the logits hold every class.
+  bool negated;             // The result is minus the loss. Not with smoothing or z_loss.
+  bool logits_are_scratch;  // A bad id need not leave them as they were.
+
+  LK_HOST_DEVICE bool is_slice() const { return slice.vocab_size > 0; }
+  LK_HOST_DEVICE int64_t vocab_size() const { return is_slice() ? slice.vocab_size : num_classes; }
+  LK_HOST_DEVICE bool holds_class(int64_t c) const { return c >= 0 && c < num_classes; }
   LK_HOST_DEVICE bool is_soft() const { return is_float(target.dtype); }
   LK_HOST_DEVICE bool has_spread() const { return is_soft() || smoothing > 0; }
   LK_HOST_DEVICE bool wants_grads() const {
     return grad.data != nullptr || target_grad.data != nullptr;
   }
   LK_HOST_DEVICE bool in_place() const { return grad.data != nullptr && grad.data == logits.data; }
+  LK_HOST_DEVICE bool guards_logits() const { return in_place() && !logits_are_scratch; }
   LK_HOST_DEVICE bool reduces_loss() const {
     return loss.data != nullptr && reduction != Reduction::kNone;
   }
@@ -69,13 +88,13 @@ struct CrossEntropyProblem {
   // first gradient, or to find a bad id before the first logit is overwritten.
   LK_HOST_DEVICE bool needs_tally() const {
     const bool counts = reduction == Reduction::kMean && !has_normalizer;
-    return !is_soft() && wants_grads() && (counts || in_place());
+    return !is_soft() && wants_grads() && (counts || guards_logits());
   }
 
   // `counted_weight` is the sum of the counted class targets' weights.
   LK_HOST_DEVICE double denominator(double counted_weight) const {
-    if (reduction != Reduction::kMean) return 1;
     if (has_normalizer) return normalizer.load();
+    if (reduction != Reduction::kMean) return 1;
     return is_soft() ? static_cast<double>(positions.count) : counted_weight;
   }
 
@@ -130,9 +149,9 @@ struct CrossEntropyRules {
   Real target_grad_factor;
 
   static CrossEntropyRules of(const CrossEntropyProblem& problem) {
-    const double kept = 1 - problem.smoothing;
+    const double kept = problem.negated ? -1 : 1 - problem.smoothing;
     return {LogitMap<Real>::of(problem.logit_scale, problem.softcap), static_cast<Real>(kept),
-            static_cast<Real>(problem.smoothing / static_cast<double>(problem.num_classes)),
+            static_cast<Real>(problem.smoothing / static_cast<double>(problem.vocab_size())),
             static_cast<Real>(problem.z_loss), static_cast<Real>(kept / problem.logit_scale)};
   }
 

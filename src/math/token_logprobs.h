@@ -12,7 +12,8 @@ namespace logitkit {
 struct TokenLogprobsProblem {
   enum Operand { kEntropy, kEntropyUpstream, kOperands };
 
-  // Class targets, with no weights, smoothing, z-loss or reduction. Its loss is the log-probability.
+  // Class targets, with no weights, smoothing, z-loss or reduction. Its loss is the
+  // log-probability.
   CrossEntropyProblem tokens;
   // Walks the same positions as `tokens`.
   Layout<kOperands> positions;
@@ -136,7 +137,8 @@ class TokenPosition {
     return RowStats<Real>{stats.max, stats.rest, 0, 0}.settled_rest();
   }
 
-  // The scan's vector tanh may differ from this one in the last bit, which must not show at the top.
+  // The scan's vector tanh may differ from this one in the last bit, which must not show at the
+  // top.
   LK_HOST_DEVICE Real below_max(const EntropyStats<Real>& stats, const LogitMap<Real>& map) const {
     const Real below = stats.max - map.key(logit_);
     return stats.argmax == id_ || below < 0 ? Real{0} : below;

@@ -21,7 +21,8 @@ struct SliceMerge {
     double target_logit = 0;
     for (int64_t rank = 0; rank < ranks; ++rank) {
       const auto field = [&](int64_t which) {
-        return load_float<double>(parts, dtype, (rank * kSliceStats + which) * positions + position);
+        return load_float<double>(parts, dtype,
+                                  (rank * kSliceStats + which) * positions + position);
       };
       const RowStats<double> part{field(0), field(1), field(2), field(3)};
       stats = rank == 0 ? part : merge(stats, part, slope);

@@ -29,12 +29,6 @@ void require(const Call& call, bool holds, const char* name, double value, const
   if (!holds) call.fail(name, value, text(name, " is ", value, ", but must be ", rule, "."));
 }
 
-void check_factor(const Call& call, const char* name, double value) {
-  require(call, value > 0, name, value, "above 0");
-  require(call, value >= kSmallestFactor && value <= kLargestFactor, name, value,
-          "in [1e-18, 1e18]");
-}
-
 // An infinite cap is no cap.
 double softcap_of(const CrossEntropyOptions& options) {
   return options.softcap && !std::isinf(*options.softcap) ? *options.softcap : 0;
@@ -83,6 +77,18 @@ void check_options(const Call& call, const CrossEntropyOptions& options) {
   call.fail("target", text(target.shape), why);
 }
 
+void check_slice(const Call& call, const VocabularySlice& slice, const char* name,
+                 int64_t classes) {
+  if (classes == 0) {
+    call.fail(name, classes, text(name, " has no classes, but every rank needs at least one."));
+  }
+  if (slice.start < 0 || slice.vocab_size < classes || slice.start > slice.vocab_size - classes) {
+    call.fail("vocab_start", slice.start,
+              text("vocab_start is ", slice.start, " and ", name, " has ", classes,
+                   " classes, which do not fit in a vocab_size of ", slice.vocab_size, "."));
+  }
+}
+
 // Returns the class axis.
 int check_logits_and_target(const Call& call, const CrossEntropyRequest& request,
                             const CrossEntropyOptions& options) {
@@ -115,31 +121,15 @@ int check_logits_and_target(const Call& call, const CrossEntropyRequest& request
     refuse_target_shape(call, request, axis);
   }
 
+  const VocabularySlice* slice = request.slice;
+  if (slice != nullptr) check_slice(call, *slice, name, input.shape[axis]);
   if (options.weight) {
     call.check_view("weight", *options.weight);
     call.check_float("weight", *options.weight);
-    call.check_shape("weight", *options.weight, {input.shape[axis]});
+    call.check_shape("weight", *options.weight,
+                     {slice != nullptr ? slice->vocab_size : input.shape[axis]});
   }
   return axis;
-}
-
-std::optional<ConstView> tensor_in(const NumberOrView& number) {
-  const auto* tensor = std::get_if<ConstView>(&number);
-  return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
-}
-
-// As in PyTorch, a CPU tensor of one element goes with tensors on any device.
-NumberSource number_source(const Call& call, const char* name, const NumberOrView& number) {
-  const auto* tensor = std::get_if<ConstView>(&number);
-  if (tensor == nullptr) return {.value = std::get<double>(number)};
-  call.check_view_anywhere(name, *tensor);
-  if (!is_integer(tensor->dtype)) call.check_float(name, *tensor);
-  const NumberSource source{.data = tensor->data, .dtype = tensor->dtype};
-  if (tensor->device == Device{} && element_count(tensor->shape) == 1) {
-    return {.value = source.load()};
-  }
-  call.check_view(name, *tensor);
-  return source;
 }
 
 NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer) {
@@ -154,23 +144,12 @@ NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer)
   return source;
 }
 
-Dims upstream_strides(const Call& call, const NumberOrView& upstream, const Dims& loss_shape) {
-  const std::optional<ConstView> tensor = tensor_in(upstream);
-  if (!tensor || element_count(tensor->shape) == 1) return {};
-  const std::optional<Dims> strides = broadcast_strides(*tensor, loss_shape);
-  if (!strides) {
-    call.fail("upstream", text(tensor->shape),
-              text("upstream has shape ", tensor->shape,
-                   ", which does not broadcast to the loss's shape ", loss_shape, "."));
-  }
-  call.check_float("upstream", *tensor);
-  return *strides;
-}
-
-void check_stats(const Call& call, const ConstView& stats, DType logits, int64_t positions) {
+void check_stats(const Call& call, const CrossEntropyRequest& request, const ConstView& stats,
+                 int64_t positions) {
   call.check_view("stats", stats);
-  call.check_dtype("stats", stats, real_dtype(logits));
-  call.check_shape("stats", stats, {kCrossEntropyStats, positions});
+  call.check_dtype("stats", stats, real_dtype(request.input.dtype));
+  call.check_shape("stats", stats,
+                   {request.slice != nullptr ? kSliceStats : kCrossEntropyStats, positions});
   if (!is_contiguous(stats)) {
     call.fail("stats", text(stats.strides),
               text("stats has strides ", stats.strides, ", but must be dense and row-major."));
@@ -191,8 +170,8 @@ void check_outputs(const Call& call, const CrossEntropyRequest& request, const D
     call.check_shape("loss", *request.loss, loss_shape);
   }
   const int64_t count = element_count(positions);
-  if (request.stats_out) check_stats(call, *request.stats_out, request.input.dtype, count);
-  if (request.stats_in) check_stats(call, *request.stats_in, request.input.dtype, count);
+  if (request.stats_out) check_stats(call, request, *request.stats_out, count);
+  if (request.stats_in) check_stats(call, request, *request.stats_in, count);
   if (request.grads.input) {
     check_gradient(call, request.grad_name, *request.grads.input, request.input);
   }
@@ -251,6 +230,43 @@ bool classes_are_inner(const ConstView& input, int axis) {
 
 }  // namespace
 
+void check_factor(const Call& call, const char* name, double value) {
+  require(call, value > 0, name, value, "above 0");
+  require(call, value >= kSmallestFactor && value <= kLargestFactor, name, value,
+          "in [1e-18, 1e18]");
+}
+
+std::optional<ConstView> tensor_in(const NumberOrView& number) {
+  const auto* tensor = std::get_if<ConstView>(&number);
+  return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
+}
+
+NumberSource number_source(const Call& call, const char* name, const NumberOrView& number) {
+  const auto* tensor = std::get_if<ConstView>(&number);
+  if (tensor == nullptr) return {.value = std::get<double>(number)};
+  call.check_view_anywhere(name, *tensor);
+  if (!is_integer(tensor->dtype)) call.check_float(name, *tensor);
+  const NumberSource source{.data = tensor->data, .dtype = tensor->dtype};
+  if (tensor->device == Device{} && element_count(tensor->shape) == 1) {
+    return {.value = source.load()};
+  }
+  call.check_view(name, *tensor);
+  return source;
+}
+
+Dims upstream_strides(const Call& call, const NumberOrView& upstream, const Dims& loss_shape) {
+  const std::optional<ConstView> tensor = tensor_in(upstream);
+  if (!tensor || element_count(tensor->shape) == 1) return {};
+  const std::optional<Dims> strides = broadcast_strides(*tensor, loss_shape);
+  if (!strides) {
+    call.fail("upstream", text(tensor->shape),
+              text("upstream has shape ", tensor->shape,
+                   ", which does not broadcast to the loss's shape ", loss_shape, "."));
+  }
+  call.check_float("upstream", *tensor);
+  return *strides;
+}
+
 Reduction parse_reduction(const char* op, std::string_view name) {
   if (name == "mean") return Reduction::kMean;
   if (name == "sum") return Reduction::kSum;
@@ -291,6 +307,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
                               .logit_scale = options.logit_scale,
                               .softcap = softcap_of(options),
                               .z_loss = options.z_loss};
+  if (request.slice != nullptr) problem.slice = *request.slice;
   const auto position_strides = [&](const std::optional<View>& view) {
     return view ? without_axis(view->strides, axis) : Dims{};
   };
@@ -307,7 +324,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
                                      {.raise = raise_bad_target,
                                       .has_ignore_index = true,
                                       .ignore_index = options.ignore_index,
-                                      .bound = problem.num_classes});
+                                      .bound = problem.vocab_size()});
     problem.ids = IdRule::of(problem.faults.site);
   }
   return problem;

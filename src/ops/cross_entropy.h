@@ -22,7 +22,20 @@ struct CrossEntropyRequest {
   // What the caller's signature calls these two.
   const char* input_name = "input";
   const char* grad_name = "grad";
+  // If `input` holds only some of the classes.
+  const VocabularySlice* slice = nullptr;
 };
+
+// For a scale, a cap or a temperature.
+void check_factor(const Call& call, const char* name, double value);
+
+std::optional<ConstView> tensor_in(const NumberOrView& number);
+
+// As in PyTorch, a CPU tensor of one element goes with tensors on any device.
+NumberSource number_source(const Call& call, const char* name, const NumberOrView& number);
+
+// Empty for one number.
+Dims upstream_strides(const Call& call, const NumberOrView& upstream, const Dims& loss_shape);
 
 Reduction parse_reduction(const char* op, std::string_view name);
 

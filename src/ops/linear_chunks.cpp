@@ -205,9 +205,9 @@ class ChunkLoop {
     if (head_.grads.input) {
       const View hidden_grad = submatrix(hidden_grad_, 0, 0, rows, hidden_size_);
       products_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
-      copy_rows(call_, {rows_of<const void>(hidden_grad),
-                        rows_of(*head_.grads.input, positions_ + first), rows, hidden_size_, false,
-                        ids_ + first});
+      copy_rows(call_,
+                {rows_of<const void>(hidden_grad), rows_of(*head_.grads.input, positions_ + first),
+                 rows, hidden_size_, false, ids_ + first});
     }
     if (weight_sums_) {
       products_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);

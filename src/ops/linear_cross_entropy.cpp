@@ -24,8 +24,8 @@ void check_wide_or_same(const Call& call, const char* name, DType dtype, DType i
   if (dtype == input || dtype == real_dtype(input)) return;
   const std::string given = is_known(dtype) ? text(dtype) : text(static_cast<int>(dtype));
   call.fail<TypeError>(name, given,
-                       text(name, " is ", given, ", but input is ", input, ", so it must be ", input,
-                            input == real_dtype(input) ? "." : " or float32."));
+                       text(name, " is ", given, ", but input is ", input, ", so it must be ",
+                            input, input == real_dtype(input) ? "." : " or float32."));
 }
 
 void check_gradient(const Call& call, const char* name, const std::optional<View>& grad,
@@ -59,7 +59,8 @@ ConstView check_head(const Call& call, const LinearHead& head, const char* ids_n
     call.check_shape("linear_bias", *options.linear_bias, {weight.shape[0]});
     check_gradient(call, "linear_bias_grad", head.grads.linear_bias, *options.linear_bias);
   } else if (head.grads.linear_bias) {
-    call.fail("linear_bias_grad", {}, "linear_bias_grad is asked for, but there is no linear_bias.");
+    call.fail("linear_bias_grad", {},
+              "linear_bias_grad is asked for, but there is no linear_bias.");
   }
   check_gradient(call, "input_grad", head.grads.input, input);
   check_gradient(call, "linear_weight_grad", head.grads.linear_weight, weight);

@@ -32,8 +32,9 @@ void check_outputs(const Call& call, const TokenLogprobsRequest& request) {
   }
   if (request.grad) {
     call.check_view("grad", *request.grad);
-    call.check_apart("grad", *request.grad,
-                     {logits, ids, {"upstream", tensor_in(request.upstream.entropy.value_or(0.0))}});
+    call.check_apart(
+        "grad", *request.grad,
+        {logits, ids, {"upstream", tensor_in(request.upstream.entropy.value_or(0.0))}});
   }
 }
 

@@ -16,7 +16,7 @@ _FEWEST_CLASSES_WITH_STATS = 32
 
 # Every operator begins with _Operands and ends with LossOptions.
 _OPERANDS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Scalar? divisor"
-_OPTIONS = (
+OPTIONS = (
     "str op, int? dim, int ignore_index, str reduction, float label_smoothing, float logit_scale, "
     "float? softcap, float z_loss"
 )
@@ -38,8 +38,8 @@ def loss(
     options: LossOptions,
     out_dtype: Any,
 ) -> Tensor:
-    operands = _operands(input, target, weight, normalizer, options)
-    dtype = _loss_dtype(input, options, out_dtype)
+    operands = accept(input, target, weight, normalizer, options)
+    dtype = loss_dtype(input, options, out_dtype)
     saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
     if not tensors.can_call_directly(*operands[:4], with_autograd=True):
         result: Tensor = _forward(*operands, dtype, saves, *options)[0]
@@ -61,8 +61,8 @@ def loss_and_grad(
     upstream: ArrayLike,
     out: object,
 ) -> tuple[Tensor, Tensor]:
-    operands = _operands(input, target, weight, normalizer, options)
-    dtype = _loss_dtype(input, options, out_dtype)
+    operands = accept(input, target, weight, normalizer, options)
+    dtype = loss_dtype(input, options, out_dtype)
     seed, factor = _tensor_or_number(options.op, "upstream", upstream, input)
     with torch.no_grad():
         grad = None if out is None else tensors.as_output(options.op, "out", out)
@@ -76,7 +76,7 @@ def loss_and_grad(
     return result, grad
 
 
-def _operands(
+def accept(
     input: Tensor, target: ArrayLike, weight: ArrayLike, normalizer: ArrayLike, options: LossOptions
 ) -> _Operands:
     op = options.op
@@ -94,11 +94,15 @@ def _operands(
     )
 
 
-def _needs_gradient(operands: _Operands, op: str) -> bool:
+def refuse_constants_with_grad(operands: _Operands, op: str) -> None:
     for name, constant in ("weight", operands.weight), ("normalizer", operands.normalizer):
         if constant is not None and constant.requires_grad:
             why = "requires a gradient, which is not computed. Detach it."
             raise _errors.refusal(_errors.ValueError, op, name, None, why)
+
+
+def _needs_gradient(operands: _Operands, op: str) -> bool:
+    refuse_constants_with_grad(operands, op)
     return operands.input.requires_grad or operands.target.requires_grad
 
 
@@ -110,7 +114,7 @@ def _tensor_or_number(
     return tensors.as_tensor(op, name, value, like, _arrays.as_floats), None
 
 
-def _loss_dtype(input: Tensor, options: LossOptions, out_dtype: Any) -> torch.dtype:
+def loss_dtype(input: Tensor, options: LossOptions, out_dtype: Any) -> torch.dtype:
     if out_dtype is not None:
         return tensors.float_dtype(options.op, "out_dtype", out_dtype)
     dtype = input.dtype
@@ -168,7 +172,7 @@ def _run_fused(*arguments: Any) -> Tensor:
 
 
 def _define(name: str, run: Any, fake: Any, middle: str, returns: str, *mutates: str) -> Any:
-    schema = f"({_OPERANDS}, {middle}, {_OPTIONS}) -> {returns}"
+    schema = f"({_OPERANDS}, {middle}, {OPTIONS}) -> {returns}"
     operator = torch.library.custom_op(
         f"logitkit::{name}", run, mutates_args=mutates, schema=schema
     )

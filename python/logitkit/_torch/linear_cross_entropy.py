@@ -67,7 +67,8 @@ def forward_request(
 ) -> Request:
     operands = head.operands(options.op, *arguments)
     labels = cross_entropy.accept(operands.input, target, weight, normalizer, options)
-    cross_entropy.refuse_constants_with_grad(labels, options)
+    if torch.is_grad_enabled():
+        cross_entropy.refuse_constants_with_grad(labels, options.op)
     dtype = operands.logits_dtype or operands.input.dtype
     if out_dtype is not None or operands.autocast is not None:
         dtype = tensors.float_dtype(options.op, "out_dtype", out_dtype or torch.float32)

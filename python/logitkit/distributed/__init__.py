@@ -59,7 +59,8 @@ def vocab_parallel_cross_entropy(
         )
         shard = tensors.checked(op, "shard", _local(op, "shard", shard))
         operands = cross_entropy.accept(shard, target, weight, normalizer, options)
-        cross_entropy.refuse_constants_with_grad(operands, options)
+        if torch.is_grad_enabled():
+            cross_entropy.refuse_constants_with_grad(operands, op)
         dtype = cross_entropy.loss_dtype(shard, options, out_dtype)
         classes = shard.shape[-1] if shard.ndim else 0
         ranks.describe(vocab_start, vocab_size, classes, operands.target, (options, shard.dtype))
@@ -108,7 +109,9 @@ def vocab_parallel_linear_cross_entropy(
         )
         wanted = request.head.wanted_grads()
         shared = options, input.shape, input.dtype, request.head[3:], wanted[0], any(wanted)
-        ranks.describe(vocab_start, vocab_size, len(rows) if rows.ndim else 0, request.target, shared)
+        ranks.describe(
+            vocab_start, vocab_size, len(rows) if rows.ndim else 0, request.target, shared
+        )
         loss: Tensor = _HeadLoss.apply(*request.head[:3], request, ranks)
     return loss
 

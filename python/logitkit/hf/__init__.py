@@ -61,7 +61,9 @@ def patch(
 
     head = causal.get_output_embeddings()
     has_usual_loss = causal.loss_function is ForCausalLMLoss
-    reason = _probe.head_obstacle(head) if has_usual_loss else "the model keeps its own loss_function"
+    reason = (
+        _probe.head_obstacle(head) if has_usual_loss else "the model keeps its own loss_function"
+    )
     if reason is None and logits == "always":
         reason = 'logits is "always"'
     if reason is None:
