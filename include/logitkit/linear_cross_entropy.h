@@ -31,7 +31,8 @@ struct LinearOptions {
   /// half-precision input.
   std::optional<DType> logits_dtype{};
   /// Above 0: the workspace to stay within, apart from the float32 sums of half-precision
-  /// gradients. By default 128 MiB on the CPU and 1 GiB on a GPU. A chunk has at least one token.
+  /// gradients and about a row of logits for each thread. By default 128 MiB on the CPU and 1 GiB
+  /// on a GPU. A chunk has at least one token.
   std::optional<int64_t> workspace_bytes{};
   /// Null for oneDNN or cuBLAS: see has_builtin_matmul.
   Matmul* matmul = nullptr;

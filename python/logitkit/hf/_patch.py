@@ -52,7 +52,7 @@ class Patch:
             return
         # The head may have been wrapped, sharded or resized since the patch.
         head = model.get_output_embeddings()
-        if head_obstacle(head, self.before_head) is None:
+        if head_obstacle(head, self) is None:
             if not head._forward_pre_hooks:
                 head.register_forward_pre_hook(self.before_head)
             _call.head = head

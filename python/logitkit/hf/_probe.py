@@ -20,13 +20,14 @@ class CannotFuse(Exception):
     """Its message is the reason."""
 
 
-def head_obstacle(head: Any, own_hook: object = None) -> str | None:
+def head_obstacle(head: Any, patch: object = None) -> str | None:
     """Why the head's output may not be the product with its weight, if there is a reason."""
     if type(head) is not torch.nn.Linear:
         return f"the head is a {type(head).__name__}, not a plain Linear"
     if "forward" in vars(head):
         return "the head's forward has been replaced"
-    if head._forward_hooks or any(hook != own_hook for hook in head._forward_pre_hooks.values()):
+    owners = [getattr(hook, "__self__", hook) for hook in head._forward_pre_hooks.values()]
+    if head._forward_hooks or any(owner is not patch for owner in owners):
         return "the head has hooks"
     weight = head.weight
     if type(weight) is not torch.nn.Parameter:
