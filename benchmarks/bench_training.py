@@ -21,8 +21,8 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 # A call takes seconds on a CPU.
 _MOST_CPU_REPEATS = 3
-# Where torch has no fast bfloat16 products, its peers would take hours at the full size.
-_EMULATED_TOKENS = 16
+# Where torch has no fast bfloat16 products, its peers would take minutes a call at the full size.
+_EMULATED_TOKENS = 64
 
 
 def _peers() -> dict[str, Loss]:
@@ -195,8 +195,8 @@ def _memory_table(settings: Settings, shape: tuple[int, int, int], device: str) 
     )
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     for tokens in shape[0], 10 * shape[0]:
-        name = f"{tokens} × {shape[1]} → {shape[2]} {_NAMES[dtype]}, memory"
-        if not settings.wants(name):
+        name = f"{tokens} × {shape[1]} → {shape[2]} {_NAMES[dtype]}"
+        if not settings.wants(f"memory at {tokens}"):
             continue
         head = Head((tokens, *shape[1:]), dtype, device)
         lk.linear_cross_entropy(head.input[:1], head.weight, head.target[:1])  # Imports.
@@ -204,7 +204,7 @@ def _memory_table(settings: Settings, shape: tuple[int, int, int], device: str) 
         peak = (_gpu_peak_bytes if device == "cuda" else _cpu_peak_bytes)(job)
         grads = 4 * (head.input.numel() + head.weight.numel())
         sizes = peak, grads, peak - grads, tokens * shape[2] * dtype.itemsize
-        table.add(name.removesuffix(", memory"), *(f"{size / 2**20:.0f}" for size in sizes))
+        table.add(name, *(f"{size / 2**20:.0f}" for size in sizes))
     return table
 
 

@@ -22,7 +22,9 @@ constexpr int64_t kScratchShare = 8;
 constexpr int64_t kBytesPerToken = 6 * 8 + 1;
 // Products are fastest on whole register tiles, and tensor cores need aligned rows.
 constexpr int64_t kRowStep = 32;
-constexpr int64_t kGpuPitchStep = 64;
+constexpr int64_t kLineBytes = 64;
+// Rows that lie a multiple of this apart compete for the same few sets of a CPU's cache.
+constexpr int64_t kAliasingBytes = 1024;
 
 using Rounding = Products::Rounding;
 using Tokens = CrossEntropyProblem;
@@ -82,6 +84,14 @@ class ChunkLoop {
 
   DType logits_dtype() const { return whole_.tokens.logits.dtype; }
 
+  // Half-precision rows stay dense on a CPU, where a provider may copy any others.
+  int64_t logits_pitch(DType dtype) const {
+    const int64_t size = dtype_size(dtype);
+    if (!call_.on_cuda() && size == 2) return num_classes_;
+    const int64_t bytes = ceil_div(num_classes_ * size, kLineBytes) * kLineBytes;
+    return (bytes + (!call_.on_cuda() && bytes % kAliasingBytes == 0 ? kLineBytes : 0)) / size;
+  }
+
   // Ranks must cut their tokens alike, so this depends on nothing that differs between them.
   int64_t most_rows() const {
     const VocabularyShard* shard = head_.shard;
@@ -89,7 +99,7 @@ class ChunkLoop {
         shard != nullptr ? ceil_div(shard->slice.vocab_size, shard->num_ranks) : num_classes_;
     const int64_t logit_bytes =
         dtype_size(logits_dtype()) + (logits_dtype() != operands_ ? dtype_size(operands_) : 0);
-    const int64_t row_bytes = (classes + kGpuPitchStep) * logit_bytes +
+    const int64_t row_bytes = classes * logit_bytes + 2 * kLineBytes +
                               (hidden_size_ + 1) * (dtype_size(operands_) + dtype_size(real_));
     const int64_t free = budget_ - budget_ / kScratchShare - num_tokens_ * kBytesPerToken;
     const int64_t rows = std::max<int64_t>(free / row_bytes, 1);
@@ -107,16 +117,15 @@ class ChunkLoop {
   void take_buffers() {
     char* block = nullptr;
     int64_t used = 0;
-    const auto matrix = [&](int64_t rows, int64_t columns, DType dtype, int64_t pitch_step = 1) {
+    const auto matrix = [&](int64_t rows, int64_t columns, DType dtype, bool padded = false) {
       constexpr auto kAlignment = static_cast<int64_t>(Workspace::kAlignment);
-      const int64_t pitch = ceil_div(columns, pitch_step) * pitch_step;
+      const int64_t pitch = padded ? logits_pitch(dtype) : columns;
       void* data = block != nullptr ? block + used : nullptr;
       used += ceil_div(rows * pitch * dtype_size(dtype), kAlignment) * kAlignment;
       return View{data, dtype, {rows, columns}, {pitch, 1}, runtime_.device};
     };
     const auto lay_out = [&] {
       const int64_t rows = most_rows();
-      const int64_t step = call_.on_cuda() ? kGpuPitchStep : 1;
       totals_ = static_cast<TokenTotals*>(matrix(1, sizeof(TokenTotals), DType::kUInt8).data);
       positions_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
       ids_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
@@ -127,9 +136,9 @@ class ChunkLoop {
       hidden_ = matrix(rows, hidden_size_, operands_);
       hidden_grad_ = matrix(head_.grads.input ? rows : 0, hidden_size_, real_);
       ones_ = matrix(rows, 1, operands_);
-      logits_ = matrix(rows, num_classes_, logits_dtype(), step);
+      logits_ = matrix(rows, num_classes_, logits_dtype(), true);
       const bool narrows = wants_grads_ && logits_dtype() != operands_;
-      logits_grad_ = narrows ? matrix(rows, num_classes_, operands_, step) : logits_;
+      logits_grad_ = narrows ? matrix(rows, num_classes_, operands_, true) : logits_;
     };
     lay_out();
     block = runtime_.workspace.take<char>(used);
