@@ -195,6 +195,15 @@ def test_backward_runs_twice_after_a_change_in_place(batch):
     torch.testing.assert_close([batch[0].grad, batch[1].grad], expected)
 
 
+def test_a_weight_may_begin_at_any_byte():
+    input, weight = torch.randn(3, 8), torch.randn(50, 8)
+    mapped = torch.frombuffer(bytearray(1 + weight.nbytes), dtype=torch.float32, offset=1)
+    mapped.numpy()[:] = weight.flatten().numpy()
+    assert mapped.data_ptr() % 4
+    losses = [lk.linear_cross_entropy(input, w, [0, 1, 49]) for w in (mapped.view(50, 8), weight)]
+    assert torch.equal(*losses)
+
+
 def test_double_backward_raises(batch):
     for result in lk.linear_cross_entropy(*batch), lk.linear_token_logprobs(*batch).sum():
         (grad,) = torch.autograd.grad(result, batch[0], create_graph=True)

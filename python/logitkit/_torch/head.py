@@ -79,12 +79,19 @@ def empty_grads(head: Operands, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
     )
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A copy if it must be: weights that are mapped from a checkpoint may begin at any byte."""
+    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+
+
 def for_extension(
     head: Operands, grads: Sequence[Tensor] = (), wanted: Sequence[bool] = ()
 ) -> _head.Head:
     def cast(x: Tensor | None) -> Tensor | None:
-        casts = x is not None and head.autocast is not None and x.dtype in _AUTOCAST_DTYPES
-        return x.to(head.autocast) if x is not None and casts else x
+        if x is None:
+            return None
+        casts = head.autocast is not None and x.dtype in _AUTOCAST_DTYPES
+        return aligned(x.to(head.autocast) if casts else x)
 
     name = None if head.logits_dtype is None else str(head.logits_dtype).removeprefix("torch.")
     return _head.Head(

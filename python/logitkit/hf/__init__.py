@@ -10,6 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitkit import _errors, _head
 from logitkit._linear_cross_entropy import TokenStats
+from logitkit._torch.head import aligned
 from logitkit.hf import _probe
 from logitkit.hf._patch import Patch
 
@@ -70,6 +71,7 @@ def patch(
         try:
             hooks.scale_and_cap = _probe.find_scale_and_cap(causal)
             head.register_forward_pre_hook(hooks.before_head)
+            head.weight.data = aligned(head.weight.data)  # Once, and not in every call.
         except _probe.CannotFuse as obstacle:
             reason = str(obstacle)
     if has_usual_loss:
