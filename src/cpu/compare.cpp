@@ -1,0 +1,201 @@
+#include "cpu/compare.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/compare.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "cpu/blocks-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+namespace {
+
+// Elements measured at a time: whole vectors, and few enough that every buffer stays in the L1
+// cache and that a block's prefetches fit the processor's queue.
+constexpr int64_t kBlock = 128;
+constexpr int kActual = CompareProblem::kActual;
+constexpr int kGolden = CompareProblem::kGolden;
+
+// One side's elements [first, first + count) as a whole block. Zeros pad it: they match each other.
+// Blocks do not follow the layout, so neither do the bits of a sum.
+template <class Value>
+const Value* read_block(const CompareProblem& problem, int side, int64_t first, int64_t count,
+                        Value* buffer) {
+  const Layout<2>& layout = problem.layout;
+  const DType dtype = problem.dtype[side];
+  const int64_t stride = layout.inner_stride(side);
+  const Value* block = buffer;
+  layout.for_each_run(first, first + count, [&](int64_t at, int64_t length, Offsets<2> offsets) {
+    const InStrip strip{problem.data[side], dtype, offsets[side], stride};
+    Value* to = buffer + (at - first);
+    if constexpr (std::is_floating_point_v<Value>) {
+      if (is_float(dtype)) {
+        if (length == kBlock) {
+          block = load_block(strip, length, to);
+        } else {
+          copy_to_buffer(strip, length, to);
+        }
+        return;
+      }
+    }
+    if constexpr (!std::is_same_v<Value, float>) {
+      visit_integer(dtype, [&](auto type) {
+        const auto* from = strip.as<decltype(type)>();
+        for (int64_t i = 0; i < length; ++i) to[i] = static_cast<Value>(from[i * stride]);
+      });
+    }
+  });
+  std::fill(buffer + count, buffer + kBlock, Value{});
+  return block;
+}
+
+class Tally {
+ public:
+  explicit Tally(const CompareProblem& problem) : problem_(problem) {}
+
+  template <class Real>
+  void add(int64_t first, const Real* actual, const Real* golden) {
+    const Tolerance tolerance = problem_.tolerance;
+    Differences block =
+        measure([&](int64_t i) HWY_ATTR { return tolerance.of_finite(actual[i], golden[i]); });
+    if (!std::isfinite(block.relative_sum)) {
+      block = measure([&](int64_t i) HWY_ATTR { return tolerance.of_any(actual[i], golden[i]); });
+      for (int64_t i = 0; i < kBlock; ++i) block.count_non_finite(actual[i], golden[i]);
+    }
+    merge(first, block);
+  }
+
+  void add(int64_t first, const int64_t* actual, const int64_t* golden) {
+    // Ids mostly agree. Equal bits are equal values unless only one side reads them as negative.
+    int64_t differing = 0;
+    int64_t signs = 0;
+    for (int64_t i = 0; i < kBlock; ++i) {
+      differing |= actual[i] ^ golden[i];
+      signs |= actual[i];
+    }
+    const DType* dtype = problem_.dtype;
+    const bool signs_agree =
+        (dtype[kActual] == DType::kUInt64) == (dtype[kGolden] == DType::kUInt64);
+    if (differing == 0 && (signs_agree || signs >= 0)) return;
+    merge(first, measure([&](int64_t i) HWY_ATTR {
+            const Integer wanted = Integer::of(golden[i], dtype[kGolden]);
+            const double distance = Integer::of(actual[i], dtype[kActual]).distance(wanted);
+            return problem_.tolerance.judge(distance, wanted.size());
+          }));
+  }
+
+  const Differences& total() const { return total_; }
+
+ private:
+  // The compiler vectorises the first loop. It may not reorder a sum, so the second is by hand.
+  template <class Rule>
+  HWY_INLINE Differences measure(const Rule& difference_at) {
+    int64_t mismatches = 0;
+    for (int64_t i = 0; i < kBlock; ++i) {
+      const Difference difference = difference_at(i);
+      absolute_[i] = difference.absolute;
+      relative_[i] = difference.relative;
+      mismatches += difference.mismatch ? 1 : 0;
+    }
+    Vec<double> sum = splat(0.0);
+    Vec<double> max_relative = sum;
+    Vec<double> max_absolute = sum;
+    for (int64_t i = 0; i < kBlock; i += 2 * kLanes<double>) {
+      const Pair<double> relative = load_pair(relative_ + i);
+      const Pair<double> absolute = load_pair(absolute_ + i);
+      sum = sum + (relative.first + relative.second);
+      max_relative = hn::Max(max_relative, hn::Max(relative.first, relative.second));
+      max_absolute = hn::Max(max_absolute, hn::Max(absolute.first, absolute.second));
+    }
+    const double total = sum_of_lanes(sum);
+    const bool has_nan = std::isnan(total);
+    return {.relative_sum = total,
+            .max_relative = has_nan ? total : max_of_lanes(max_relative),
+            .max_absolute = has_nan ? total : max_of_lanes(max_absolute),
+            .mismatches = mismatches};
+  }
+
+  // Only a block that sets a record is searched for its place.
+  void merge(int64_t first, Differences block) {
+    block.worst = first;
+    if (is_worse(block.max_absolute, total_.max_absolute)) {
+      while (is_worse(block.max_absolute, absolute_[block.worst - first])) ++block.worst;
+    }
+    total_ = total_ + block;
+  }
+
+  alignas(kCacheLine) double absolute_[kBlock];
+  alignas(kCacheLine) double relative_[kBlock];
+  const CompareProblem& problem_;
+  Differences total_{};
+};
+
+void prefetch_block(const CompareProblem& problem, int side, int64_t first, int64_t element_bytes) {
+  for (int64_t line = 0; line < kBlock * element_bytes; line += kCacheLine) {
+    prefetch(problem.data[side], first * element_bytes + kPrefetchBytes + line);
+  }
+}
+
+template <class Value>
+Differences compare_as(const CompareProblem& problem, int64_t begin, int64_t end) {
+  alignas(kCacheLine) Value buffers[2][kBlock];
+  int64_t dense_bytes[2];  // Of an element, or 0 on a side that is not one run.
+  for (const int side : {kActual, kGolden}) {
+    const bool dense = problem.layout.rank == 1 && problem.layout.inner_stride(side) == 1;
+    dense_bytes[side] = dense ? dtype_size(problem.dtype[side]) : 0;
+  }
+  Tally tally(problem);
+  for (int64_t first = begin; first < end; first += kBlock) {
+    const int64_t count = std::min(kBlock, end - first);
+    for (const int side : {kActual, kGolden})
+      prefetch_block(problem, side, first, dense_bytes[side]);
+    tally.add(first, read_block(problem, kActual, first, count, buffers[kActual]),
+              read_block(problem, kGolden, first, count, buffers[kGolden]));
+  }
+  return tally.total();
+}
+
+}  // namespace
+
+Differences compare_range(const CompareProblem& problem, int64_t begin, int64_t end) {
+  if (problem.both_integers()) return compare_as<int64_t>(problem, begin, end);
+  const auto fits_float = [](DType dtype) { return is_float(dtype) && dtype != DType::kFloat64; };
+  return fits_float(problem.dtype[kActual]) && fits_float(problem.dtype[kGolden])
+             ? compare_as<float>(problem, begin, end)
+             : compare_as<double>(problem, begin, end);
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace logitkit::cpu {
+
+Differences compare(Runtime& runtime, const CompareProblem& problem) {
+  // Parts are summed in order, and their size depends on the element count alone.
+  constexpr int64_t kSmallestPart = 16384;
+  constexpr int64_t kMostParts = 4096;
+  const int64_t count = problem.layout.count;
+  if (count == 0) return {};
+  const int64_t part_size = kSmallestPart * ceil_div(count, kSmallestPart * kMostParts);
+  const int64_t parts = ceil_div(count, part_size);
+  auto* of_part = runtime.workspace.take<Differences>(parts);
+  const auto measure = LK_SIMD_KERNEL(runtime.simd_target, compare_range);
+  runtime.executor.for_each(parts, 2 * part_size, [&](int64_t begin, int64_t end, int) {
+    for (int64_t part = begin; part < end; ++part) {
+      of_part[part] = measure(problem, part * part_size, std::min(count, (part + 1) * part_size));
+    }
+  });
+  Differences total{};
+  for (int64_t part = 0; part < parts; ++part) total = total + of_part[part];
+  return total;
+}
+
+}  // namespace logitkit::cpu
+#endif
