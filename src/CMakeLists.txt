@@ -1,4 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*.cpp)
+if(NOT SKBUILD)  # A wheel has no use for the C interface.
+  file(GLOB c_sources CONFIGURE_DEPENDS c_api/*.cpp)
+  list(APPEND sources ${c_sources})
+endif()
 file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
 if(NOT logitkit_cuda_mode STREQUAL "OFF")
   list(APPEND sources ${cuda_sources})
@@ -20,3 +24,16 @@ add_library(logitkit::logitkit ALIAS logitkit)
 target_link_libraries(logitkit PRIVATE logitkit_objects)
 target_include_directories(logitkit INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(logitkit INTERFACE cxx_std_20)
+# Until 1.0 a minor release may change the C++ interface.
+set_target_properties(logitkit PROPERTIES VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(NOT APPLE)
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(logitkit PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(logitkit PROPERTIES LINK_DEPENDS ${exports})
+endif()
+
+option(LOGITKIT_INSTALL "Install the libraries and headers" ${PROJECT_IS_TOP_LEVEL})
+if(LOGITKIT_INSTALL AND NOT SKBUILD)
+  include(${PROJECT_SOURCE_DIR}/cmake/Install.cmake)
+endif()

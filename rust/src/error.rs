@@ -1,0 +1,151 @@
+//! What a call that fails returns.
+
+use std::ffi::{c_char, CStr};
+use std::fmt;
+
+use crate::ffi;
+
+/// The result of every operator.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What was wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An id outside its range.
+    Index,
+    /// A wrong dtype.
+    Type,
+    /// A wrong shape or option, or logits unfit to sample.
+    Value,
+    /// No provider of matrix products, or its failure.
+    Device,
+    /// No memory for a result or for workspace.
+    OutOfMemory,
+    /// Anything else, such as a thread that could not be started.
+    System,
+}
+
+/// The value that was refused.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum ErrorValue {
+    /// An id or an option.
+    Integer(i128),
+    /// An option or a logit.
+    Number(f64),
+    /// A shape or a dtype.
+    Text(String),
+}
+
+/// Displays as its message. The inputs are unchanged, and the context is ready for the next call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error(Box<Facts>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Facts {
+    kind: ErrorKind,
+    message: String,
+    op: String,
+    argument: String,
+    position: Vec<usize>,
+    value: Option<ErrorValue>,
+    bound: Option<usize>,
+}
+
+impl Error {
+    /// What was wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The operator's name.
+    pub fn op(&self) -> &str {
+        &self.0.op
+    }
+
+    /// The argument's name, or nothing.
+    pub fn argument(&self) -> &str {
+        &self.0.argument
+    }
+
+    /// Where the value lies within the argument; empty for a scalar.
+    pub fn position(&self) -> &[usize] {
+        &self.0.position
+    }
+
+    /// The value that was refused.
+    pub fn value(&self) -> Option<&ErrorValue> {
+        self.0.value.as_ref()
+    }
+
+    /// The size that an id had to stay below.
+    pub fn bound(&self) -> Option<usize> {
+        self.0.bound
+    }
+
+    pub(crate) fn of_shape(kind: ErrorKind, shape: &[usize], why: &str) -> Self {
+        Self(Box::new(Facts {
+            kind,
+            message: format!("view: shape {shape:?} {why}."),
+            op: "view".into(),
+            argument: "shape".into(),
+            position: Vec::new(),
+            value: Some(ErrorValue::Text(format!("{shape:?}"))),
+            bound: None,
+        }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// # Safety
+/// `text` is a C string.
+pub(crate) unsafe fn owned(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// Call it on the thread that got `status`, before any other call.
+pub(crate) fn check(status: ffi::Status) -> Result<()> {
+    let kind = match status {
+        0 => return Ok(()),
+        1 => ErrorKind::Index,
+        2 => ErrorKind::Type,
+        3 => ErrorKind::Value,
+        4 => ErrorKind::Device,
+        5 => ErrorKind::OutOfMemory,
+        _ => ErrorKind::System,
+    };
+    // SAFETY: the description lasts until this thread's next failure, none of its strings is null,
+    // `position` has `rank` elements, and `value_kind` tells which member of the union is set.
+    let facts = unsafe {
+        let error = &*ffi::lk_last_error();
+        Facts {
+            kind,
+            message: owned(error.message),
+            op: owned(error.op),
+            argument: owned(error.argument),
+            position: (0..error.rank as usize)
+                .map(|axis| *error.position.add(axis) as usize)
+                .collect(),
+            value: match error.value_kind {
+                1 => Some(ErrorValue::Integer(error.value.integer.into())),
+                2 => Some(ErrorValue::Integer(error.value.unsigned.into())),
+                3 => Some(ErrorValue::Number(error.value.number)),
+                4 => Some(ErrorValue::Text(owned(error.value.text))),
+                _ => None,
+            },
+            bound: error.bound.try_into().ok(),
+        }
+    };
+    Err(Error(Box::new(facts)))
+}

@@ -1,0 +1,500 @@
+//! The part of include/logitkit/c_api.h that this crate uses.
+//!
+//! A pointer is a reference here wherever it can be, so the compiler checks that it lasts. What it
+//! cannot check, and each `unsafe` call relies on, is that a view stays within its slice and has
+//! the slice's dtype. tensor.rs alone makes views, and holds that.
+
+use std::ffi::{c_char, c_void};
+use std::marker::PhantomData;
+use std::mem::{size_of, MaybeUninit};
+
+pub const MAX_RANK: usize = 8;
+
+pub type Status = i32;
+pub type Context = *mut c_void;
+pub type Sampler = *mut c_void;
+
+/// `LK_NO_DIM` for `None`. That number given outright stays an axis out of range.
+pub fn dim(dim: Option<i32>) -> i32 {
+    dim.map_or(i32::MIN, |dim| dim.max(i32::MIN + 1))
+}
+
+#[repr(C)]
+pub struct Error {
+    pub status: Status,
+    pub message: *const c_char,
+    pub op: *const c_char,
+    pub argument: *const c_char,
+    pub position: *const i64,
+    pub rank: i32,
+    pub value_kind: i32,
+    pub value: ErrorValue,
+    pub bound: i64,
+}
+
+#[repr(C)]
+pub union ErrorValue {
+    pub integer: i64,
+    pub unsigned: u64,
+    pub number: f64,
+    pub text: *const c_char,
+}
+
+#[repr(C)]
+pub struct View<'a, Data> {
+    pub data: Data,
+    pub dtype: i32,
+    pub rank: i32,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub device: [i32; 2],
+    pub borrow: PhantomData<&'a ()>,
+}
+
+pub type In<'a> = View<'a, *const c_void>;
+pub type Out<'a> = View<'a, *mut c_void>;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dims {
+    pub rank: i32,
+    pub values: [i64; MAX_RANK],
+}
+
+/// `lk_number`, `lk_integer` and `lk_unsigned`.
+#[repr(C)]
+pub struct Scalar<'a, T> {
+    pub value: T,
+    pub tensor: Option<&'a In<'a>>,
+}
+
+pub type Number<'a> = Scalar<'a, f64>;
+
+impl<T> From<T> for Scalar<'_, T> {
+    fn from(value: T) -> Self {
+        Self {
+            value,
+            tensor: None,
+        }
+    }
+}
+
+impl<'a> Number<'a> {
+    pub fn tensor(tensor: &'a In<'a>) -> Self {
+        Self {
+            value: 0.0,
+            tensor: Some(tensor),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Info {
+    pub version: *const c_char,
+    pub simd_target: *const c_char,
+    pub simd_targets: *const *const c_char,
+    pub cuda_devices: *const *const c_char,
+    pub num_threads: i32,
+    pub built_with_cuda: bool,
+}
+
+/// Declares a struct that starts with its size, and whose `Default` is its init function.
+macro_rules! sized {
+    ($init:ident, $name:ident $(<$life:lifetime>)? { $($field:ident: $kind:ty,)* }) => {
+        #[repr(C)]
+        pub struct $name $(<$life>)? {
+            pub size: usize,
+            $(pub $field: $kind,)*
+        }
+
+        impl $(<$life>)? Default for $name $(<$life>)? {
+            fn default() -> Self {
+                extern "C" {
+                    fn $init(to: *mut c_void, size: usize);
+                }
+                let mut value = MaybeUninit::<Self>::uninit();
+                // SAFETY: the function writes every byte, and leaves each pointer null.
+                unsafe {
+                    $init(value.as_mut_ptr().cast(), size_of::<Self>());
+                    value.assume_init()
+                }
+            }
+        }
+    };
+}
+
+sized!(lk_cross_entropy_options_init, CrossEntropyOptions<'a> {
+    weight: Option<&'a In<'a>>,
+    dim: i32,
+    reduction: i32,
+    ignore_index: i64,
+    label_smoothing: f64,
+    logit_scale: f64,
+    softcap: Option<&'a f64>,
+    z_loss: f64,
+    normalizer: Option<&'a Number<'a>>,
+});
+
+sized!(lk_token_logprobs_options_init, TokenLogprobsOptions<'a> {
+    temperature: f64,
+    logit_scale: f64,
+    softcap: Option<&'a f64>,
+    ignore_index: i64,
+});
+
+sized!(lk_linear_options_init, LinearOptions<'a> {
+    linear_bias: Option<&'a In<'a>>,
+    logits_dtype: Option<&'a i32>,
+    workspace_bytes: Option<&'a i64>,
+});
+
+sized!(lk_check_indices_options_init, CheckIndicesOptions<'a> {
+    ignore_index: Option<&'a i64>,
+});
+
+sized!(lk_embedding_options_init, EmbeddingOptions<'a> {
+    padding_idx: Option<&'a i64>,
+});
+
+sized!(lk_sample_options_init, SampleOptions<'a> {
+    seed: Option<&'a Scalar<'a, u64>>,
+    step: Option<&'a Scalar<'a, u64>>,
+    on_invalid: i32,
+    temperature: Number<'a>,
+    top_k: Scalar<'a, i64>,
+    top_p: Number<'a>,
+    min_p: Number<'a>,
+    bias_ids: Option<&'a In<'a>>,
+    bias_values: Option<&'a In<'a>>,
+    allowed: Option<&'a In<'a>>,
+    prompt_ids: Option<&'a In<'a>>,
+    output_ids: Option<&'a In<'a>>,
+    repetition_penalty: Number<'a>,
+    presence_penalty: Number<'a>,
+    frequency_penalty: Number<'a>,
+});
+
+sized!(lk_sample_outputs_init, SampleOutputs<'a> {
+    tokens: Option<&'a Out<'a>>,
+    status: Option<&'a Out<'a>>,
+    logprobs: Option<&'a Out<'a>>,
+    top_ids: Option<&'a Out<'a>>,
+    top_logprobs: Option<&'a Out<'a>>,
+});
+
+sized!(lk_sample_request_init, SampleRequest<'a> {
+    seed: Option<&'a u64>,
+    step: Option<&'a u64>,
+    temperature: f64,
+    top_k: i64,
+    top_p: f64,
+    min_p: f64,
+    logit_bias: List<'a, TokenBias>,
+    allowed: List<'a, i32>,
+    prompt_ids: List<'a, i64>,
+    output_ids: List<'a, i64>,
+    repetition_penalty: f64,
+    presence_penalty: f64,
+    frequency_penalty: f64,
+});
+
+sized!(lk_compare_options_init, CompareOptions<'a> {
+    rule: i32,
+    equal_nan: bool,
+    atol: Option<&'a f64>,
+    rtol: Option<&'a f64>,
+});
+
+sized!(
+    lk_comparison_init,
+    Comparison {
+        passed: bool,
+        mere: f64,
+        mare: f64,
+        max_abs: f64,
+        worst_index: Dims,
+        count: i64,
+        mismatch_count: i64,
+        nan_count: i64,
+        inf_count: i64,
+        golden_nan_count: i64,
+        golden_inf_count: i64,
+    }
+);
+
+#[repr(C)]
+pub struct TokenBias {
+    pub id: i64,
+    pub bias: f32,
+}
+
+/// A pointer and the count that follows it.
+#[repr(C)]
+pub struct List<'a, T>(*const T, usize, PhantomData<&'a T>);
+
+impl<'a, T> List<'a, T> {
+    pub fn new(items: Option<&'a [T]>) -> Self {
+        let (start, count) = items.map_or((std::ptr::null(), 0), |it| (it.as_ptr(), it.len()));
+        Self(start, count, PhantomData)
+    }
+}
+
+#[repr(C)]
+pub struct LinearGrads<'a> {
+    pub input: Option<&'a Out<'a>>,
+    pub linear_weight: Option<&'a Out<'a>>,
+    pub linear_bias: Option<&'a Out<'a>>,
+}
+
+#[repr(C)]
+pub struct TokenStats<'a> {
+    pub counted: Out<'a>,
+    pub correct: Out<'a>,
+    pub entropy: Out<'a>,
+}
+
+extern "C" {
+    pub fn lk_last_error() -> *const Error;
+    pub fn lk_info(info: &mut *const Info) -> Status;
+    pub fn lk_context_create(context: &mut Context, options: *const c_void) -> Status;
+    pub fn lk_context_destroy(context: Context);
+    pub fn lk_context_num_threads(context: Context, num_threads: &mut i32) -> Status;
+    pub fn lk_context_set_num_threads(context: Context, num_threads: i32) -> Status;
+
+    pub fn lk_cross_entropy(
+        context: Context,
+        input: &In,
+        target: &In,
+        loss: &Out,
+        options: &CrossEntropyOptions,
+    ) -> Status;
+    pub fn lk_cross_entropy_with_grad(
+        context: Context,
+        input: &In,
+        target: &In,
+        loss: &Out,
+        grad: &Out,
+        options: &CrossEntropyOptions,
+        upstream: &Number,
+    ) -> Status;
+    pub fn lk_token_logprobs(
+        context: Context,
+        logits: &In,
+        ids: &In,
+        logprobs: &Out,
+        entropy: Option<&Out>,
+        options: &TokenLogprobsOptions,
+    ) -> Status;
+    pub fn lk_token_logprobs_backward(
+        context: Context,
+        logits: &In,
+        ids: &In,
+        logprobs_upstream: &Number,
+        entropy_upstream: Option<&Number>,
+        grad: &Out,
+        options: &TokenLogprobsOptions,
+    ) -> Status;
+
+    pub fn lk_has_builtin_matmul(device: i32) -> bool;
+    pub fn lk_linear_cross_entropy(
+        context: Context,
+        input: &In,
+        linear_weight: &In,
+        target: &In,
+        loss: &Out,
+        options: &CrossEntropyOptions,
+        linear: &LinearOptions,
+        stats: &TokenStats,
+    ) -> Status;
+    pub fn lk_linear_cross_entropy_with_grad(
+        context: Context,
+        input: &In,
+        linear_weight: &In,
+        target: &In,
+        loss: &Out,
+        grads: &LinearGrads,
+        options: &CrossEntropyOptions,
+        linear: &LinearOptions,
+        upstream: &Number,
+        stats: &TokenStats,
+    ) -> Status;
+    pub fn lk_linear_token_logprobs(
+        context: Context,
+        input: &In,
+        linear_weight: &In,
+        ids: &In,
+        logprobs: &Out,
+        entropy: Option<&Out>,
+        options: &TokenLogprobsOptions,
+        linear: &LinearOptions,
+    ) -> Status;
+    pub fn lk_linear_token_logprobs_backward(
+        context: Context,
+        input: &In,
+        linear_weight: &In,
+        ids: &In,
+        logprobs_upstream: &Number,
+        entropy_upstream: Option<&Number>,
+        grads: &LinearGrads,
+        options: &TokenLogprobsOptions,
+        linear: &LinearOptions,
+    ) -> Status;
+
+    pub fn lk_check_indices(
+        context: Context,
+        ids: &In,
+        size: i64,
+        options: &CheckIndicesOptions,
+    ) -> Status;
+    pub fn lk_embedding(
+        context: Context,
+        input: &In,
+        weight: &In,
+        out: &Out,
+        options: &EmbeddingOptions,
+    ) -> Status;
+    pub fn lk_embedding_backward(
+        context: Context,
+        input: &In,
+        upstream: &In,
+        grad: &Out,
+        options: &EmbeddingOptions,
+    ) -> Status;
+    pub fn lk_index_select(context: Context, input: &In, dim: i32, index: &In, out: &Out)
+        -> Status;
+    pub fn lk_index_select_backward(
+        context: Context,
+        dim: i32,
+        index: &In,
+        upstream: &In,
+        grad: &Out,
+    ) -> Status;
+    pub fn lk_gather(context: Context, input: &In, dim: i32, index: &In, out: &Out) -> Status;
+    pub fn lk_gather_backward(
+        context: Context,
+        dim: i32,
+        index: &In,
+        upstream: &In,
+        grad: &Out,
+    ) -> Status;
+    pub fn lk_index_shape(context: Context, input: &In, key: &In, shape: &mut Dims) -> Status;
+    pub fn lk_index(context: Context, input: &In, key: &In, out: &Out) -> Status;
+    pub fn lk_index_backward(context: Context, key: &In, upstream: &In, grad: &Out) -> Status;
+    pub fn lk_masked_select_size(
+        context: Context,
+        input: &In,
+        mask: &In,
+        count: &mut i64,
+    ) -> Status;
+    pub fn lk_masked_select(
+        context: Context,
+        input: &In,
+        mask: &In,
+        out: &Out,
+        count: &mut i64,
+    ) -> Status;
+    pub fn lk_masked_select_backward(
+        context: Context,
+        mask: &In,
+        upstream: &In,
+        grad: &Out,
+    ) -> Status;
+
+    pub fn lk_argmax(context: Context, input: &In, indices: &Out, dim: i32) -> Status;
+    pub fn lk_argmin(context: Context, input: &In, indices: &Out, dim: i32) -> Status;
+    pub fn lk_count_nan(context: Context, input: &In, counts: &Out, dim: i32) -> Status;
+    pub fn lk_max(context: Context, input: &In, values: &Out, indices: &Out, dim: i32) -> Status;
+    pub fn lk_min(context: Context, input: &In, values: &Out, indices: &Out, dim: i32) -> Status;
+    pub fn lk_topk(
+        context: Context,
+        input: &In,
+        k: i64,
+        values: &Out,
+        indices: &Out,
+        dim: i32,
+    ) -> Status;
+    pub fn lk_topk_backward(
+        context: Context,
+        indices: &In,
+        upstream: &In,
+        grad: &Out,
+        dim: i32,
+    ) -> Status;
+    pub fn lk_softmax(context: Context, input: &In, out: &Out, dim: i32) -> Status;
+    pub fn lk_log_softmax(context: Context, input: &In, out: &Out, dim: i32) -> Status;
+    pub fn lk_logsumexp(context: Context, input: &In, out: &Out, dim: i32) -> Status;
+    pub fn lk_softmax_backward(
+        context: Context,
+        input: &In,
+        upstream: &In,
+        grad: &Out,
+        dim: i32,
+    ) -> Status;
+    pub fn lk_log_softmax_backward(
+        context: Context,
+        input: &In,
+        upstream: &In,
+        grad: &Out,
+        dim: i32,
+    ) -> Status;
+    pub fn lk_logsumexp_backward(
+        context: Context,
+        input: &In,
+        upstream: &In,
+        grad: &Out,
+        dim: i32,
+    ) -> Status;
+
+    pub fn lk_sample(
+        context: Context,
+        logits: &In,
+        tokens: &Out,
+        options: &SampleOptions,
+    ) -> Status;
+    pub fn lk_sample_with_logprobs(
+        context: Context,
+        logits: &In,
+        outputs: &SampleOutputs,
+        options: &SampleOptions,
+    ) -> Status;
+    pub fn lk_sampling_probs(
+        context: Context,
+        logits: &In,
+        probs: &Out,
+        options: &SampleOptions,
+    ) -> Status;
+    pub fn lk_sample_requests(
+        context: Context,
+        logits: &In,
+        requests: *const SampleRequest,
+        count: usize,
+        outputs: &SampleOutputs,
+        on_invalid: i32,
+    ) -> Status;
+    pub fn lk_sampler_create(sampler: &mut Sampler, options: &SampleOptions) -> Status;
+    pub fn lk_sampler_destroy(sampler: Sampler);
+    pub fn lk_sampler_set_options(sampler: Sampler, options: &SampleOptions) -> Status;
+    pub fn lk_sampler_sample(
+        sampler: Sampler,
+        context: Context,
+        logits: &In,
+        tokens: &Out,
+    ) -> Status;
+
+    pub fn lk_compare(
+        context: Context,
+        actual: &In,
+        golden: &In,
+        comparison: &mut Comparison,
+        options: &CompareOptions,
+    ) -> Status;
+}
+
+/// Calls a function of this module that takes a context first, and turns its status into a Result.
+macro_rules! call {
+    ($function:path, $context:expr $(, $argument:expr)* $(,)?) => {
+        // SAFETY: the context is alive and ours alone; for the rest see this module's comment.
+        $crate::error::check(unsafe { $function($crate::Context::raw($context) $(, $argument)*) })
+    };
+}
+pub(crate) use call;

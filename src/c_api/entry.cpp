@@ -1,0 +1,101 @@
+#include "c_api/entry.h"
+
+#include <span>
+#include <type_traits>
+
+namespace logitkit::c_api {
+namespace {
+
+static_assert(LK_MAX_RANK == kMaxRank && LK_FLOAT8 == static_cast<int>(DType::kFloat8));
+
+// No struct will grow to this, so a larger size is memory that was never initialised.
+constexpr size_t kLargestStruct = 1024;
+
+bool is_dtype(lk_dtype dtype) { return dtype >= LK_BOOL && dtype <= LK_FLOAT8; }
+
+}  // namespace
+
+template <class CView>
+auto Entry::convert(const char* name, const CView& given) const {
+  if (given.rank < 0 || given.rank > kMaxRank) {
+    fail(name, int64_t{given.rank},
+         text("has rank ", given.rank, ", but it must be in [0, ", kMaxRank, "]."));
+  }
+  if (given.rank > 0 && given.shape == nullptr) {
+    fail(name, {}, text("has rank ", given.rank, " but its shape is null."));
+  }
+  const auto rank = static_cast<size_t>(given.rank);
+  const Dims shape(std::span(given.shape, rank));
+  const Dims strides =
+      given.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(given.strides, rank));
+  return BasicView<std::remove_pointer_t<decltype(given.data)>>{
+      given.data, dtype(name, given.dtype), shape, strides, device(given.device)};
+}
+
+ConstView Entry::view(const char* name, const lk_const_view* given) const {
+  return convert(name, required(name, given));
+}
+
+View Entry::view(const char* name, const lk_view* given) const {
+  return convert(name, required(name, given));
+}
+
+std::optional<ConstView> Entry::optional_view(const char* name, const lk_const_view* given) const {
+  return given == nullptr ? std::nullopt : std::optional(view(name, given));
+}
+
+std::optional<View> Entry::optional_view(const char* name, const lk_view* given) const {
+  return given == nullptr ? std::nullopt : std::optional(view(name, given));
+}
+
+std::optional<NumberOrView> Entry::optional_number(const char* name, const lk_number* given) const {
+  if (given == nullptr) return {};
+  if (given->tensor == nullptr) return given->value;
+  return view(name, given->tensor);
+}
+
+Device Entry::device(lk_device given) const {
+  return {choice("device.type", given.type, DeviceType::kCuda), given.index};
+}
+
+DType Entry::dtype(const char* name, lk_dtype given) const {
+  if (!is_dtype(given)) {
+    fail<TypeError>(name, int64_t{given}, text("has the unknown dtype ", given, "."));
+  }
+  return static_cast<DType>(given);
+}
+
+void Entry::read_sized(const char* name, const void* given, void* known, size_t known_size) const {
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size <= sizeof size || size > kLargestStruct || size % alignof(size_t) != 0) {
+    fail(name, uint64_t{size},
+         text("has size ", size, ". Fill it with its init function first, given its sizeof."));
+  }
+  const size_t shared = std::min(size, known_size);
+  const auto* bytes = static_cast<const unsigned char*>(given);
+  if (std::any_of(bytes + shared, bytes + size, [](unsigned char byte) { return byte != 0; })) {
+    fail(name, uint64_t{size},
+         text("sets a field that logitkit ", LOGITKIT_VERSION, " does not have. Link the release ",
+              "whose header the program was compiled with."));
+  }
+  std::memcpy(known, given, shared);
+}
+
+lk_dims to_c(const Dims& dims) {
+  lk_dims result{.rank = dims.size()};
+  std::copy(dims.begin(), dims.end(), result.values);
+  return result;
+}
+
+}  // namespace logitkit::c_api
+
+using namespace logitkit;
+
+const char* lk_dtype_name(lk_dtype dtype) {
+  return c_api::is_dtype(dtype) ? dtype_name(static_cast<DType>(dtype)) : "unknown";
+}
+
+int32_t lk_dtype_size(lk_dtype dtype) {
+  return c_api::is_dtype(dtype) ? dtype_size(static_cast<DType>(dtype)) : 0;
+}
