@@ -57,5 +57,7 @@ def jobs(actual: Tensor, golden: Tensor) -> dict[str, Job]:
         "eager": lambda: figures(actual, golden),
         "compiled": lambda: compiled(actual, golden),
         "allclose": lambda: torch.allclose(widened, golden),
-        "read": read_limit(actual, golden) if actual.is_cpu else lambda: (actual.sum(), golden.sum()),
+        "read": read_limit(actual, golden)
+        if actual.is_cpu
+        else lambda: (actual.sum(), golden.sum()),
     }

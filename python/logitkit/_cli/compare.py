@@ -5,9 +5,8 @@ import dataclasses
 import re
 from typing import Any
 
-import numpy as np
-
 from logitkit import _errors
+from logitkit._argmax import argmax
 from logitkit._arrays import FLOAT_NAMES, NumpyArray
 from logitkit._cli import files
 from logitkit._cli.report import Report, table
@@ -30,7 +29,9 @@ def run(flags: argparse.Namespace) -> Report:
     actual, golden = files.open_source(flags.actual), files.open_source(flags.golden)
     if files.UNNAMED in actual.readers or files.UNNAMED in golden.readers:
         ours, theirs = actual.only_name(), golden.only_name()
-        rows = [_measure(ours or theirs or actual.label, actual.read(ours), golden.read(theirs), flags)]
+        rows = [
+            _measure(ours or theirs or actual.label, actual.read(ours), golden.read(theirs), flags)
+        ]
     else:
         rows = []
         for name in sorted(actual.readers | golden.readers, key=_natural_order):
@@ -85,7 +86,7 @@ def _argmax_agreement(actual: NumpyArray, golden: NumpyArray) -> dict[str, int] 
     are_floats = actual.dtype.name in FLOAT_NAMES and golden.dtype.name in FLOAT_NAMES
     if not are_floats or actual.ndim == 0 or actual.size == 0:
         return None
-    same = np.argmax(actual, -1) == np.argmax(golden, -1)
+    same = argmax(actual, -1) == argmax(golden, -1)
     return {"agreeing": int(same.sum()), "rows": int(same.size)}
 
 
