@@ -119,7 +119,8 @@ def test_bfloat16_is_read_from_every_format(run):
         ("a.txt", "# labels\n2 -100\t1"),
         ("a.txt", "[2, -100, 1]"),
         ("a.txt", "2.000000000000000000e+00\n-1.000000000000000000e+02\n1.0\n"),
-        ("a.csv", "2, -100,1,\n"),
+        ("a.csv", '2, "-100",1,\n'),
+        ("a.json", "[2.0, -100.0, 1.0]"),
     ],
 )
 def test_ids_as_people_save_them(run, name, text):
@@ -151,6 +152,7 @@ HUGE = npy(S).replace(b"(3, 4), }" + b" " * 12, b"(3000000000000, 4), }")
         ("a.bin", npy(S), "not UTF-8"),
         ("a.txt", b" \n", "empty"),
         ("a.txt", b"2\n1.000\n1", "line 2 has '1.000'"),
+        ("a.csv", b"2,#N/A,1", "line 1 has '#N/A'"),
         ("a.txt", b"2 1\n1", "row 1 has 1 values"),
         ("a.json", b"[2, -100,", "not valid JSON"),
         ("a.json", b"[2, null, 1]", "null at [1]"),

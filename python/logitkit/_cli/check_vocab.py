@@ -76,7 +76,7 @@ def run(flags: argparse.Namespace) -> Report:
 
 
 def _check_ids(flags: argparse.Namespace, rows: int) -> str | None:
-    ids = files.read_tensor(flags.ids, ragged=True)
+    ids = files.read_tensor(flags.ids, ids=True, ragged=True)
     try:
         check_indices(ids, rows, ignore_index=flags.ignore_index)
     except _errors.IndexError as error:

@@ -49,12 +49,12 @@ class Source:
         return next(iter(self.readers))
 
 
-def open_source(argument: str, *, ragged: bool = False) -> Source:
-    """With `ragged`, rows of ids that are shorter than the others are padded with 0."""
+def open_source(argument: str, **text_options: bool) -> Source:
+    """`text_options` are those of text_files.to_array."""
     picked = _PICKED.fullmatch(argument)
     path = Path(picked[1] if picked else argument)
     with blaming(path):
-        readers = _readers(path, ragged)
+        readers = _readers(path, text_options)
         if not readers:
             raise ValueError("holds no tensors.")
         if picked and picked[2] not in readers:
@@ -62,8 +62,8 @@ def open_source(argument: str, *, ragged: bool = False) -> Source:
     return Source(argument, {UNNAMED: readers[picked[2]]} if picked else readers)
 
 
-def read_tensor(argument: str, *, ragged: bool = False) -> NumpyArray:
-    source = open_source(argument, ragged=ragged)
+def read_tensor(argument: str, **text_options: bool) -> NumpyArray:
+    source = open_source(argument, **text_options)
     return source.read(source.only_name())
 
 
@@ -106,7 +106,7 @@ def blaming(file: object) -> Iterator[None]:
         raise UnusableError(f"{file}: is damaged: {type(error).__name__}: {error}") from None
 
 
-def _readers(path: Path, ragged: bool) -> Readers:
+def _readers(path: Path, text_options: dict[str, bool]) -> Readers:
     suffix = path.suffix.lower()
     if suffix in _PICKLES:
         raise ValueError(
@@ -126,7 +126,9 @@ def _readers(path: Path, ragged: bool) -> Readers:
         return {name: partial(_read_safetensor, file, name) for name in file.keys()}  # noqa: SIM118
     lists = text_files.parse(text_files.read(path), suffix)
     named = lists if isinstance(lists, dict) else {UNNAMED: lists}
-    return {name: partial(text_files.to_array, rows, ragged) for name, rows in named.items()}
+    return {
+        name: partial(text_files.to_array, rows, **text_options) for name, rows in named.items()
+    }
 
 
 def _read_npy(path: Path) -> NumpyArray:

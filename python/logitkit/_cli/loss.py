@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> Report:
     logits, labels = _aligned(
-        files.read_tensor(flags.logits), files.read_tensor(flags.labels), flags
+        files.read_tensor(flags.logits), files.read_tensor(flags.labels, ids=True), flags
     )
     weight = None if flags.weight is None else _read_weight(flags.weight)
     # The perplexity is the model's own: the terms that only serve training are left out of it.

@@ -24,7 +24,7 @@ _EPILOG = """\
 Files are .npy, .npz, .safetensors, JSON, or text for ids; FILE:NAME picks one tensor.
 Exit status: 0 fine, 1 a check failed, 2 a file or flag cannot be used."""
 # The library's messages name keywords, which are flags here.
-_KEYWORD = re.compile(r"\b(ignore_index|label_smoothing|logit_scale|z_loss)\b")
+_KEYWORD = re.compile(r"(?<=[ (])(ignore_index|label_smoothing|logit_scale|z_loss)(?=[ =])")
 # What a shell reports for a program that these signals ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from logitkit._arrays import NumpyArray
 
+_COMMENT = re.compile(r"#(\s.*)?$")  # Not a spreadsheet's #N/A.
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 # 12, or as programs write a whole float: 12.0, 1.2e+01. Not 12.000, which may mean 12000.
 _ID = re.compile(r"[-+]?[0-9]+(?P<fraction>\.(?!000$)0+|(\.[0-9]+)?[eE][-+]?[0-9]+)?")
@@ -30,15 +31,18 @@ def parse(text: str, suffix: str) -> Any:
     rows = [
         [_id(word, number) for word in _SEPARATOR.split(stripped)]
         for number, line in enumerate(text.split("\n"), start=1)
-        if (stripped := line.partition("#")[0].strip().rstrip(",; \t"))
+        if (stripped := _COMMENT.sub("", line).strip().rstrip(",; \t"))
     ]
     if all(len(row) == 1 for row in rows):
         return [row[0] for row in rows]
     return rows[0] if len(rows) == 1 else rows
 
 
-def to_array(lists: Any, ragged: bool) -> NumpyArray:
-    """int64 if every number is an integer, else float64."""
+def to_array(lists: Any, *, ids: bool = False, ragged: bool = False) -> NumpyArray:
+    """int64 if every number is an integer, else float64.
+
+    With `ids`, 12.0 is an integer too. With `ragged`, shorter rows are padded with 0.
+    """
     if isinstance(lists, list) and lists and all(isinstance(row, list) for row in lists):
         lists = _rectangle(lists, ragged)
     cells = np.array(lists, dtype=object)
@@ -46,7 +50,7 @@ def to_array(lists: Any, ragged: bool) -> NumpyArray:
     if not kinds <= {int, float}:
         at, cell = next(item for item in np.ndenumerate(cells) if type(item[1]) not in (int, float))
         raise ValueError(f"holds {_quoted(json.dumps(cell))} at {list(at)}, not a number.")
-    if float in kinds:
+    if float in kinds and not (ids and all(cell % 1 == 0 for cell in cells.flat)):
         return cells.astype(np.float64)
     low, high = min(cells.flat, default=0), max(cells.flat, default=0)
     if low >= -(2**63) and high < 2**63:
@@ -76,14 +80,15 @@ def _by_name(value: Any) -> Any:
 
 
 def _id(word: str, line: int) -> int:
-    if found := _ID.fullmatch(word):
+    digits = word[1:-1] if word[:1] == word[-1:] == '"' else word
+    if found := _ID.fullmatch(digits):
         if not found["fraction"]:
-            return int(word)
-        if float(word).is_integer():
-            return int(float(word))
+            return int(digits)
+        if float(digits).is_integer():
+            return int(float(digits))
     raise ValueError(
         f"line {line} has {_quoted(repr(word))} in place of an id. Text holds plain integers with "
-        "spaces or commas between them, and # starts a comment."
+        "spaces or commas between them, and '# ' starts a comment."
     )
 
 
