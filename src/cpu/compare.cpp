@@ -55,64 +55,30 @@ const Value* read_block(const CompareProblem& problem, int side, int64_t first, 
   return block;
 }
 
-class Tally {
- public:
-  explicit Tally(const CompareProblem& problem) : problem_(problem) {}
+template <class Real>
+HWY_INLINE Vec<double> load_wide(const Real* from) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return load(from);
+  } else {
+    return hn::PromoteTo(Tag<double>(), hn::LoadU(hn::Rebind<float, Tag<double>>(), from));
+  }
+}
 
-  template <class Real>
-  void add(int64_t first, const Real* actual, const Real* golden) {
-    const Tolerance tolerance = problem_.tolerance;
-    Differences block =
-        measure([&](int64_t i) HWY_ATTR { return tolerance.of_finite(actual[i], golden[i]); });
-    if (!std::isfinite(block.relative_sum)) {
-      block = measure([&](int64_t i) HWY_ATTR { return tolerance.of_any(actual[i], golden[i]); });
-      for (int64_t i = 0; i < kBlock; ++i) block.count_non_finite(actual[i], golden[i]);
-    }
-    merge(first, block);
+// A block's sum and maxima, lane by lane.
+struct Totals {
+  Vec<double> sum;
+  Vec<double> max_relative;
+  Vec<double> max_absolute;
+
+  static HWY_INLINE Totals zeros() { return {splat(0.0), splat(0.0), splat(0.0)}; }
+
+  HWY_INLINE void add(Vec<double> absolute, Vec<double> relative) {
+    sum = sum + relative;
+    max_relative = hn::Max(max_relative, relative);
+    max_absolute = hn::Max(max_absolute, absolute);
   }
 
-  void add(int64_t first, const int64_t* actual, const int64_t* golden) {
-    // Ids mostly agree. Equal bits are equal values unless only one side reads them as negative.
-    int64_t differing = 0;
-    int64_t signs = 0;
-    for (int64_t i = 0; i < kBlock; ++i) {
-      differing |= actual[i] ^ golden[i];
-      signs |= actual[i];
-    }
-    const DType* dtype = problem_.dtype;
-    const bool signs_agree =
-        (dtype[kActual] == DType::kUInt64) == (dtype[kGolden] == DType::kUInt64);
-    if (differing == 0 && (signs_agree || signs >= 0)) return;
-    merge(first, measure([&](int64_t i) HWY_ATTR {
-            const Integer wanted = Integer::of(golden[i], dtype[kGolden]);
-            const double distance = Integer::of(actual[i], dtype[kActual]).distance(wanted);
-            return problem_.tolerance.judge(distance, wanted.size());
-          }));
-  }
-
-  const Differences& total() const { return total_; }
-
- private:
-  // The compiler vectorises the first loop. It may not reorder a sum, so the second is by hand.
-  template <class Rule>
-  HWY_INLINE Differences measure(const Rule& difference_at) {
-    int64_t mismatches = 0;
-    for (int64_t i = 0; i < kBlock; ++i) {
-      const Difference difference = difference_at(i);
-      absolute_[i] = difference.absolute;
-      relative_[i] = difference.relative;
-      mismatches += difference.mismatch ? 1 : 0;
-    }
-    Vec<double> sum = splat(0.0);
-    Vec<double> max_relative = sum;
-    Vec<double> max_absolute = sum;
-    for (int64_t i = 0; i < kBlock; i += 2 * kLanes<double>) {
-      const Pair<double> relative = load_pair(relative_ + i);
-      const Pair<double> absolute = load_pair(absolute_ + i);
-      sum = sum + (relative.first + relative.second);
-      max_relative = hn::Max(max_relative, hn::Max(relative.first, relative.second));
-      max_absolute = hn::Max(max_absolute, hn::Max(absolute.first, absolute.second));
-    }
+  HWY_INLINE Differences finish(int64_t mismatches) const {
     const double total = sum_of_lanes(sum);
     const bool has_nan = std::isnan(total);
     return {.relative_sum = total,
@@ -120,21 +86,89 @@ class Tally {
             .max_absolute = has_nan ? total : max_of_lanes(max_absolute),
             .mismatches = mismatches};
   }
-
-  // Only a block that sets a record is searched for its place.
-  void merge(int64_t first, Differences block) {
-    block.worst = first;
-    if (is_worse(block.max_absolute, total_.max_absolute)) {
-      while (is_worse(block.max_absolute, absolute_[block.worst - first])) ++block.worst;
-    }
-    total_ = total_ + block;
-  }
-
-  alignas(kCacheLine) double absolute_[kBlock];
-  alignas(kCacheLine) double relative_[kBlock];
-  const CompareProblem& problem_;
-  Differences total_{};
 };
+
+// Tolerance::judge in registers. It holds only if the sum is finite, as every element then is.
+template <class Real>
+HWY_INLINE Differences measure_finite(const Tolerance& tolerance, const Real* actual,
+                                      const Real* golden) {
+  const Vec<double> atol = splat(tolerance.atol);
+  const Vec<double> rtol = splat(tolerance.rtol);
+  Totals totals = Totals::zeros();
+  size_t mismatches = 0;
+  for (int64_t i = 0; i < kBlock; i += kLanes<double>) {
+    const Vec<double> wanted = load_wide(golden + i);
+    const Vec<double> absolute = hn::Abs(load_wide(actual + i) - wanted);
+    const Vec<double> size = hn::Abs(wanted);
+    totals.add(absolute, absolute / (size + splat(kRelativeErrorFloor)));
+    mismatches += hn::CountTrue(Tag<double>(), hn::Gt(absolute, atol + rtol * size));
+  }
+  return totals.finish(static_cast<int64_t>(mismatches));
+}
+
+// The compiler vectorises the first loop. It may not reorder a sum, so the second is by hand.
+template <class Rule>
+HWY_INLINE Differences measure(const Rule& difference_at) {
+  double absolute[kBlock];
+  double relative[kBlock];
+  int64_t mismatches = 0;
+  for (int64_t i = 0; i < kBlock; ++i) {
+    const Difference difference = difference_at(i);
+    absolute[i] = difference.absolute;
+    relative[i] = difference.relative;
+    mismatches += difference.mismatch ? 1 : 0;
+  }
+  Totals totals = Totals::zeros();
+  for (int64_t i = 0; i < kBlock; i += kLanes<double>)
+    totals.add(load(absolute + i), load(relative + i));
+  return totals.finish(mismatches);
+}
+
+// Only a block that sets a record is searched for its place.
+template <class Rule>
+HWY_INLINE void merge(Differences block, int64_t first, const Rule& difference_at,
+                      Differences& total) {
+  int64_t i = 0;
+  if (is_worse(block.max_absolute, total.max_absolute)) {
+    while (i + 1 < kBlock && is_worse(block.max_absolute, difference_at(i).absolute)) ++i;
+  }
+  block.worst = first + i;
+  total = total + block;
+}
+
+template <class Real>
+void add_block(const CompareProblem& problem, int64_t first, const Real* actual, const Real* golden,
+               Differences& total) {
+  const Tolerance tolerance = problem.tolerance;
+  const auto difference_at = [&](int64_t i)
+                                 HWY_ATTR { return tolerance.between(actual[i], golden[i]); };
+  Differences block = measure_finite(tolerance, actual, golden);
+  if (!std::isfinite(block.relative_sum)) {
+    block = measure(difference_at);
+    for (int64_t i = 0; i < kBlock; ++i) block.count_non_finite(actual[i], golden[i]);
+  }
+  merge(block, first, difference_at, total);
+}
+
+void add_block(const CompareProblem& problem, int64_t first, const int64_t* actual,
+               const int64_t* golden, Differences& total) {
+  // Ids mostly agree. Equal bits are equal values unless only one side reads them as negative.
+  int64_t differing = 0;
+  int64_t signs = 0;
+  for (int64_t i = 0; i < kBlock; ++i) {
+    differing |= actual[i] ^ golden[i];
+    signs |= actual[i];
+  }
+  const DType* dtype = problem.dtype;
+  const bool signs_agree = (dtype[kActual] == DType::kUInt64) == (dtype[kGolden] == DType::kUInt64);
+  if (differing == 0 && (signs_agree || signs >= 0)) return;
+  const auto difference_at = [&](int64_t i) HWY_ATTR {
+    const Integer wanted = Integer::of(golden[i], dtype[kGolden]);
+    return problem.tolerance.judge(Integer::of(actual[i], dtype[kActual]).distance(wanted),
+                                   wanted.size());
+  };
+  merge(measure(difference_at), first, difference_at, total);
+}
 
 void prefetch_block(const CompareProblem& problem, int side, int64_t first, int64_t element_bytes) {
   for (int64_t line = 0; line < kBlock * element_bytes; line += kCacheLine) {
@@ -150,15 +184,15 @@ Differences compare_as(const CompareProblem& problem, int64_t begin, int64_t end
     const bool dense = problem.layout.rank == 1 && problem.layout.inner_stride(side) == 1;
     dense_bytes[side] = dense ? dtype_size(problem.dtype[side]) : 0;
   }
-  Tally tally(problem);
+  Differences total{};
   for (int64_t first = begin; first < end; first += kBlock) {
     const int64_t count = std::min(kBlock, end - first);
-    for (const int side : {kActual, kGolden})
-      prefetch_block(problem, side, first, dense_bytes[side]);
-    tally.add(first, read_block(problem, kActual, first, count, buffers[kActual]),
-              read_block(problem, kGolden, first, count, buffers[kGolden]));
+    prefetch_block(problem, kActual, first, dense_bytes[kActual]);
+    prefetch_block(problem, kGolden, first, dense_bytes[kGolden]);
+    add_block(problem, first, read_block(problem, kActual, first, count, buffers[kActual]),
+              read_block(problem, kGolden, first, count, buffers[kGolden]), total);
   }
-  return tally.total();
+  return total;
 }
 
 }  // namespace
@@ -186,10 +220,10 @@ Differences compare(Runtime& runtime, const CompareProblem& problem) {
   const int64_t part_size = kSmallestPart * ceil_div(count, kSmallestPart * kMostParts);
   const int64_t parts = ceil_div(count, part_size);
   auto* of_part = runtime.workspace.take<Differences>(parts);
-  const auto measure = LK_SIMD_KERNEL(runtime.simd_target, compare_range);
+  const auto kernel = LK_SIMD_KERNEL(runtime.simd_target, compare_range);
   runtime.executor.for_each(parts, 2 * part_size, [&](int64_t begin, int64_t end, int) {
     for (int64_t part = begin; part < end; ++part) {
-      of_part[part] = measure(problem, part * part_size, std::min(count, (part + 1) * part_size));
+      of_part[part] = kernel(problem, part * part_size, std::min(count, (part + 1) * part_size));
     }
   });
   Differences total{};

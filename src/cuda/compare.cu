@@ -22,7 +22,7 @@ struct CompareArgs {
 
 __device__ void add_numbers(const Tolerance& tolerance, int64_t index, double actual, double golden,
                             Differences& own) {
-  own.add(index, tolerance.of_any(actual, golden));
+  own.add(index, tolerance.between(actual, golden));
   own.count_non_finite(actual, golden);
 }
 

@@ -28,12 +28,7 @@ struct Tolerance {
             !(absolute <= atol + rtol * golden_size)};
   }
 
-  // If either is NaN or infinite, then so is the relative difference.
-  LK_HOST_DEVICE Difference of_finite(double actual, double golden) const {
-    return judge(std::fabs(actual - golden), std::fabs(golden));
-  }
-
-  LK_HOST_DEVICE Difference of_any(double actual, double golden) const {
+  LK_HOST_DEVICE Difference between(double actual, double golden) const {
     const double subtracted = actual == golden ? 0.0 : std::fabs(actual - golden);
     const double among_nans = equal_nan ? 0.0 : subtracted;
     const double beside_nan = golden != golden ? among_nans : subtracted;
