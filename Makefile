@@ -1,6 +1,6 @@
 # Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
-.PHONY: help run test test-cpp test-python test-sanitizers build lint bench perplexity gpu-deps \
-	gpu-check tools clean
+.PHONY: help run test test-cpp test-python test-packages test-sanitizers build lint bench \
+	perplexity extension gpu-deps gpu-check tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -22,7 +22,7 @@ run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-sanitizers ## Run every test
+test: test-cpp test-python test-packages test-sanitizers ## Run every test
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release)
@@ -37,8 +37,12 @@ test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBS
 	$(call preset,tsan,logitkit_tests)
 	$(call ctest,tsan)
 
+test-packages: build ## Install each package outside the checkout and use it; the crate's tests
+	@scripts/need.sh gcc=gcc pkg-config=pkgconf cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt
+	tests/packaging/run.sh build/release
+
 build: tools .venv/installed ## Build everything into build/release
-	@scripts/need.sh libgtest-dev libgmock-dev
+	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
 	$(call preset,release)
 
 lint: build ## Formatters' checks, linters and the type checker
@@ -53,7 +57,6 @@ perplexity: ## distilgpt2's loss on TEXT=file
 	@$(MAKE) --no-print-directory extension
 	$(PYTHON_RUN) examples/perplexity.py -- "$$TEXT"
 
-.PHONY: extension
 extension: tools .venv/installed ## Build only the Python package, for PYTHONPATH=python
 	@scripts/need.sh libgtest-dev libgmock-dev
 	$(call preset,release,logitkit_python)

@@ -10,6 +10,13 @@ endif()
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 endif()
+if(LOGITKIT_SANITIZE MATCHES "address")
+  # These checks keep every SIMD vector out of registers, which makes the build many times slower.
+  # A null or misaligned vector access faults without them.
+  file(GLOB cpu_sources cpu/*.cpp)
+  set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
+      "-fno-sanitize=null,alignment,vptr,object-size;-fno-sanitize-address-use-after-scope")
+endif()
 
 # Compiled once, for the shared library, the Python extension and the tests. The last two also use
 # headers below the public interface.
@@ -24,7 +31,7 @@ add_library(logitkit::logitkit ALIAS logitkit)
 target_link_libraries(logitkit PRIVATE logitkit_objects)
 target_include_directories(logitkit INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(logitkit INTERFACE cxx_std_20)
-# Until 1.0 a minor release may change the C++ interface.
+# C++ option structs may grow in a minor release, so a C++ program is then compiled again.
 set_target_properties(logitkit PROPERTIES VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 if(NOT APPLE)

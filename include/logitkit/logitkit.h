@@ -1,8 +1,21 @@
 // The whole C++ interface.
 #pragma once
 
+#include "logitkit/argmax.h"
 #include "logitkit/check_indices.h"
+#include "logitkit/compare.h"
 #include "logitkit/context.h"
 #include "logitkit/cross_entropy.h"
+#include "logitkit/embedding.h"
 #include "logitkit/error.h"
+#include "logitkit/gather.h"
+#include "logitkit/index.h"
+#include "logitkit/index_select.h"
+#include "logitkit/linear_cross_entropy.h"
+#include "logitkit/masked_select.h"
+#include "logitkit/matmul.h"
+#include "logitkit/sample.h"
+#include "logitkit/softmax.h"
 #include "logitkit/tensor.h"
+#include "logitkit/token_logprobs.h"
+#include "logitkit/topk.h"

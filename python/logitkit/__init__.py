@@ -7,36 +7,81 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from logitkit._argmax import argmax, argmin, count_nan
+from logitkit._argmax import max as max
+from logitkit._argmax import min as min
+from logitkit._axis import ValuesAndIndices
 from logitkit._check_indices import check_indices
+from logitkit._compare import Comparison, compare
 from logitkit._cross_entropy import cross_entropy, cross_entropy_loss, cross_entropy_with_grad
 from logitkit._errors import DeviceError, Error
 from logitkit._errors import IndexError as IndexError
 from logitkit._errors import TypeError as TypeError
 from logitkit._errors import ValueError as ValueError
+from logitkit._ids import embedding, gather, index, index_select, masked_select
+from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
 from logitkit._native import version as _version
 from logitkit._runtime import Info, check, deferred_checks, info, set_num_threads
+from logitkit._sample import (
+    Sampler,
+    SampleResult,
+    SampleStatus,
+    sample,
+    sample_with_logprobs,
+    sampling_probs,
+)
+from logitkit._softmax import log_softmax, logsumexp, softmax
+from logitkit._token_logprobs import linear_token_logprobs, token_logprobs
+from logitkit._topk import topk
 
 if TYPE_CHECKING:
+    from logitkit import distributed as distributed
+    from logitkit import hf as hf
     from logitkit import nn as nn
 
 __version__: str = _version
 
 # Names that would shadow a builtin are left out, so that `from logitkit import *` is harmless.
 __all__ = [
+    "Comparison",
     "DeviceError",
     "Error",
     "Info",
+    "SampleResult",
+    "SampleStatus",
+    "Sampler",
+    "TokenStats",
+    "ValuesAndIndices",
+    "argmax",
+    "argmin",
     "check",
     "check_indices",
+    "compare",
+    "count_nan",
     "cross_entropy",
     "cross_entropy_loss",
     "cross_entropy_with_grad",
     "deferred_checks",
+    "embedding",
+    "gather",
+    "index",
+    "index_select",
     "info",
+    "linear_cross_entropy",
+    "linear_token_logprobs",
+    "log_softmax",
+    "logsumexp",
+    "masked_select",
+    "sample",
+    "sample_with_logprobs",
+    "sampling_probs",
     "set_num_threads",
+    "softmax",
+    "token_logprobs",
+    "topk",
 ]
 
-_NEED_TORCH = ("nn",)
+_NEED_TORCH = ("distributed", "hf", "nn")
 
 
 def __getattr__(name: str) -> ModuleType:

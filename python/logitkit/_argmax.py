@@ -8,8 +8,6 @@ from logitkit import _arrays, _axis, _native
 from logitkit._arrays import ArrayLike
 from logitkit._axis import Array, ValuesAndIndices
 
-__all__ = ["argmax", "argmin", "count_nan", "max", "min"]
-
 
 def argmax(input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     """The index of the largest value along `dim`, or without it into the flattened input.

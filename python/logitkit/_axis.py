@@ -12,7 +12,6 @@ from logitkit._arrays import NumpyArray
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["ValuesAndIndices"]
 
 Array = TypeVar("Array", NumpyArray, "torch.Tensor")
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from logitkit import _arrays, _errors, _native, _options
 from logitkit._arrays import ArrayLike
 
-__all__ = ["Comparison", "compare"]
-
 RULES = ("close", "cann")  # In the order of C++'s CompareRule.
 
 

@@ -12,8 +12,6 @@ import numpy as np
 from logitkit import _arrays, _errors, _native, _options
 from logitkit._arrays import ArrayLike, NumpyArray
 
-__all__ = ["embedding", "gather", "index", "index_select", "masked_select"]
-
 
 def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Any:
     """The rows of `weight`, of shape (V, D), that the ids in `input` name: shape (..., D).

@@ -8,8 +8,6 @@ from logitkit import _arrays, _head, _native
 from logitkit._arrays import ArrayLike
 from logitkit._loss_options import loss_options
 
-__all__ = ["TokenStats", "linear_cross_entropy"]
-
 
 class TokenStats(NamedTuple):
     """Sums over the counted tokens, each of shape (). They have no gradient."""

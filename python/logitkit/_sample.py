@@ -10,15 +10,6 @@ from logitkit._arrays import ArrayLike
 from logitkit._axis import Array, topk_shape
 from logitkit._sample_settings import Convert, Filters, flags_invalid_rows, sample_settings
 
-__all__ = [
-    "SampleResult",
-    "SampleStatus",
-    "Sampler",
-    "sample",
-    "sample_with_logprobs",
-    "sampling_probs",
-]
-
 
 class SampleStatus(enum.IntEnum):
     """Why a row got the token -1. A row with several faults gets the first in this list."""

@@ -8,8 +8,6 @@ from logitkit import _arrays, _axis, _native
 from logitkit._arrays import ArrayLike
 from logitkit._axis import Array
 
-__all__ = ["log_softmax", "logsumexp", "softmax"]
-
 
 def softmax(input: Array, dim: int = -1) -> Array:
     """Probabilities along `dim`, as torch.softmax. Gradients flow.

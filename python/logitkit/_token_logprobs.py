@@ -8,8 +8,6 @@ from logitkit import _arrays, _head, _native
 from logitkit._arrays import ArrayLike, NumpyArray
 from logitkit._options import integer, number
 
-__all__ = ["linear_token_logprobs", "token_logprobs"]
-
 
 class LogprobsOptions(NamedTuple):
     """In the order in which the extension and the torch operators take them."""

@@ -5,8 +5,6 @@ import numpy as np
 from logitkit import _arrays, _axis, _native, _options
 from logitkit._axis import Array, ValuesAndIndices
 
-__all__ = ["topk"]
-
 
 def topk(input: Array, k: int, dim: int = -1) -> ValuesAndIndices:
     """The `k` largest values along `dim` and their indices, from the largest down. Gradients flow.

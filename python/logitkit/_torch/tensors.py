@@ -46,7 +46,8 @@ def as_tensor(
     try:
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16).to(like.device)
-        return torch.from_numpy(array.copy()).to(like.device)
+        # By its code, since NumPy has two types for some integers and torch knows one.
+        return torch.from_numpy(array.copy().view(array.dtype.str)).to(like.device)
     except TypeError:
         why = f"has the dtype {array.dtype}, which logitkit does not read."
         raise _errors.refusal(_errors.TypeError, op, name, str(array.dtype), why) from None

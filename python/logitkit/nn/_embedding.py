@@ -6,8 +6,6 @@ from torch import Tensor
 from logitkit import _errors
 from logitkit._ids import embedding
 
-__all__ = ["Embedding"]
-
 
 class Embedding(torch.nn.Embedding):
     """torch.nn.Embedding on `logitkit.embedding`: every id is checked, and may have any type.

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from logitkit._linear_cross_entropy import linear_cross_entropy
 
-__all__ = ["LinearCrossEntropyLoss"]
-
 
 class LinearCrossEntropyLoss(torch.nn.Module):
     """A head and its loss, on `logitkit.linear_cross_entropy`, whose keywords it takes.
