@@ -15,6 +15,9 @@ set(logitkit_cxx_flags
     -ffp-contract=off
     # These two change no value, and let loops with selections and square roots vectorise.
     -fno-trapping-math -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  list(APPEND logitkit_cxx_flags -Wno-bitwise-instead-of-logical)  # Deliberate in vector loops.
+endif()
 if(LOGITKIT_NATIVE)
   list(APPEND logitkit_cxx_flags -march=native -DLOGITKIT_NATIVE)
 endif()

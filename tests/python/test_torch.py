@@ -166,3 +166,22 @@ def test_the_module_takes_the_place_of_torchs(batch, device):
         lk.nn.CrossEntropyLoss(dim=-1, softcap=2.0)(logits[None], target[None], normalizer=5),
         functional.cross_entropy(2 * torch.tanh(logits / 2), target),
     )
+
+
+@pytest.mark.parametrize("width", [1, 3, 200])
+def test_a_tensor_that_is_mapped_at_an_odd_byte_is_read(width):
+    plain = torch.randn(4, width)
+    mapped = torch.frombuffer(
+        bytearray(b"0" + plain.numpy().tobytes()), dtype=plain.dtype, offset=1
+    )
+    mapped = mapped.view(4, width)
+    assert mapped.data_ptr() % 4
+    ids = torch.tensor([0, 0, 0, 0])
+    for call in (
+        lambda x: lk.embedding([3, 1], x),
+        lambda x: lk.gather(x, 1, ids[:, None]),
+        lambda x: lk.cross_entropy(x, ids),
+        lambda x: lk.softmax(x),
+        lambda x: lk.sample(x, seed=1, step=0),
+    ):
+        assert torch.equal(call(mapped), call(plain))

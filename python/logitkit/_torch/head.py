@@ -79,11 +79,6 @@ def empty_grads(head: Operands, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
     )
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """A copy if it must be: weights that are mapped from a checkpoint may begin at any byte."""
-    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
-
-
 def for_extension(
     head: Operands, grads: Sequence[Tensor] = (), wanted: Sequence[bool] = ()
 ) -> _head.Head:
@@ -91,7 +86,7 @@ def for_extension(
         if x is None:
             return None
         casts = head.autocast is not None and x.dtype in _AUTOCAST_DTYPES
-        return aligned(x.to(head.autocast) if casts else x)
+        return tensors.aligned(x.to(head.autocast) if casts else x)
 
     name = None if head.logits_dtype is None else str(head.logits_dtype).removeprefix("torch.")
     return _head.Head(

@@ -24,7 +24,8 @@ def select(
     option: int | None,
     convert: Callable[[str, str, ArrayLike], NumpyArray],
 ) -> Any:
-    table = tensors.checked(op, table_name, table)
+    # embedding reads a table at any alignment, which spares copying a mapped checkpoint's.
+    table = (tensors.dense if op == "embedding" else tensors.checked)(op, table_name, table)
     ids = tensors.as_tensor(op, ids_name, ids, table, convert)
     if op == "index" and ids.is_cpu and not table.is_cpu:
         ids = ids.to(table.device)  # As torch's own indexing does.

@@ -17,6 +17,19 @@ _SMALLEST_ADVISED_BYTES = 4 << 20
 
 
 def checked(op: str, name: str, tensor: Tensor) -> Tensor:
+    """An input that C++ can read, which is a copy only if its memory is not aligned."""
+    tensor = dense(op, name, tensor)
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES:
+        return tensor
+    return tensor if torch._C._are_functorch_transforms_active() else aligned(tensor)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """A copy if it must be: tensors that are mapped from a checkpoint may begin at any byte."""
+    return tensor.clone() if tensor.data_ptr() % min(tensor.itemsize, 8) else tensor
+
+
+def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     """`tensor`, if it is dense memory on a device that we serve."""
     if not (tensor.is_cpu or tensor.is_cuda):
         why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
@@ -58,7 +71,7 @@ def as_output(op: str, name: str, value: object) -> Tensor:
         kind = type(value).__name__
         why = f"is a {kind}, but must be a tensor, as the input is."
         raise _errors.refusal(_errors.TypeError, op, name, kind, why)
-    return checked(op, name, value)
+    return dense(op, name, value)
 
 
 def float_dtype(op: str, name: str, value: Any) -> torch.dtype:

@@ -10,7 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitkit import _errors, _head
 from logitkit._linear_cross_entropy import TokenStats
-from logitkit._torch.head import aligned
+from logitkit._torch.tensors import aligned
 from logitkit.hf import _probe
 from logitkit.hf._patch import Patch
 
