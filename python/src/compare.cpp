@@ -7,8 +7,10 @@
 namespace logitkit::python {
 namespace {
 
-nb::dict compare_arrays(nb::handle actual, nb::handle golden, int rule, std::optional<double> atol,
-                        std::optional<double> rtol, bool equal_nan) {
+using Fields = nb::typed<nb::dict, nb::str, nb::any>;
+
+Fields compare_arrays(nb::handle actual, nb::handle golden, int rule, std::optional<double> atol,
+                      std::optional<double> rtol, bool equal_nan) {
   Invocation call("compare");
   const ConstView actual_view = call.input("actual", actual);
   const ConstView golden_view = call.input("golden", golden);

@@ -27,8 +27,9 @@ class Entry {
   explicit Entry(const char* op) : op_(op) {}
 
   template <class ErrorType = ValueError>
-  [[noreturn]] void fail(std::string_view name, ErrorValue value, const std::string& why) const {
-    throw ErrorType({.op = op_, .argument = std::string(name), .value = std::move(value)},
+  [[noreturn]] void fail(std::string_view name, const ErrorValue& value,
+                         const std::string& why) const {
+    throw ErrorType({.op = op_, .argument = std::string(name), .value = value},
                     text(name, " ", why));
   }
 
