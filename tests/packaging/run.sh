@@ -15,6 +15,8 @@ cd "$work"
 unset PYTHONPATH LD_LIBRARY_PATH LOGITKIT_LIB_DIR
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CARGO_TARGET_DIR=$work/target
+# Python's build would pick g++ and CMake c++, which ccache takes for two compilers.
+export CXX=${CXX:-g++}
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
 
 step() { echo "== $1 (at $SECONDS s)"; }
