@@ -14,6 +14,7 @@ sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werr
 cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
   -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \
   -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
-sources '*.c' '*.cpp' '*.cu' |
+sources '*.c' | xargs -I FILE clang-tidy --quiet FILE -- -std=c11 -Iinclude
+sources '*.cpp' '*.cu' |
   xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build/tidy 2>&1 |
   { grep -v 'warnings\? generated' || true; }

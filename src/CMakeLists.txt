@@ -9,6 +9,9 @@ if(NOT logitkit_cuda_mode STREQUAL "OFF")
 endif()
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+else()
+  # A tolerance that is rounded once less could give another verdict than the CPU's.
+  set_source_files_properties(cuda/compare.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 endif()
 if(LOGITKIT_SANITIZE MATCHES "address")
   # These checks keep every SIMD vector out of registers, which makes the build many times slower.
