@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -129,9 +130,7 @@ def _forward(
     expected = selects["eager"](table, ids)
     if not torch.equal(selects["logitkit"](table, ids), expected):
         raise SystemExit(f"{row.name}: the result differs from PyTorch's.")
-    jobs: dict[str, Job] = {
-        name: lambda select=select: select(table, ids) for name, select in selects.items()
-    }
+    jobs: dict[str, Job] = {name: partial(select, table, ids) for name, select in selects.items()}
     out = torch.empty_like(expected)
     if table.is_cuda:
         jobs["copy"] = lambda: out.copy_(expected)
@@ -165,7 +164,7 @@ def _backward(
     if not errors[0] <= max(torch.finfo(table.dtype).eps, 1e-5):
         raise SystemExit(f"the gradient is off by {errors[0]} of its largest value.")
     del exact
-    jobs = {name: lambda select=select: gradient(select, table) for name, select in selects.items()}
+    jobs = {name: partial(gradient, select, table) for name, select in selects.items()}
     times = race(jobs, settings.repeats, table.device.type)
     return [*_cells(times, ("eager", "compiled")), *(f"{error:.0e}" for error in errors)]
 

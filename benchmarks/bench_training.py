@@ -39,7 +39,9 @@ def _peers() -> dict[str, Loss]:
 
         def chunked(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
             # The tile width that TRL's trainers use, and no further outputs.
-            outputs = ChunkedLogProbFunction.apply(x, w, None, target, 1.0, 32768, None, 1.0, ())
+            outputs: tuple[Tensor, ...] = ChunkedLogProbFunction.apply(
+                x, w, None, target, 1.0, 32768, None, 1.0, ()
+            )
             return -outputs[0].mean()
 
         peers["TRL chunked"] = chunked
@@ -230,7 +232,9 @@ def _logprobs_table(settings: Settings, shape: tuple[int, int], device: str) -> 
         leaf = logits.detach().requires_grad_()
 
         def with_backward(function: Callable[..., tuple[Tensor, ...]]) -> Job:
-            return lambda: torch.autograd.grad(sum(function(leaf, ids, entropy=True)).sum(), leaf)
+            return lambda: torch.autograd.grad(
+                torch.add(*function(leaf, ids, entropy=True)).sum(), leaf
+            )
 
         jobs = {
             "read": logits.amax if device == "cuda" else read_limit(logits),

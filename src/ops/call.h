@@ -42,7 +42,8 @@ class Call {
   bool is_capturing() const { return capturing_; }
 
   template <class ErrorType = ValueError>
-  [[noreturn]] void fail(const char* argument, const ErrorValue& value, const std::string& why) const {
+  [[noreturn]] void fail(const char* argument, const ErrorValue& value,
+                         const std::string& why) const {
     throw ErrorType({.op = op_, .argument = argument, .value = value}, why);
   }
 

@@ -9,7 +9,6 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ _MOST_SPARE_BLOCKS = 2
 _spare: list[mmap.mmap] = []
 
 
-def empty(like: Tensor, size: Sequence[int], order: Sequence[int]) -> Tensor:
+def empty(like: Tensor, size: list[int], order: list[int]) -> Tensor:
     """An output with the dtype and device of `like`, whose axes lie in memory in `order`."""
     nbytes = math.prod(size) * like.itemsize
     if nbytes < _SMALLEST_KEPT_BYTES or not like.is_cpu or not hasattr(mmap, "MADV_FREE"):

@@ -98,7 +98,7 @@ def _axis_order(table: Tensor) -> list[int]:
     axes = list(range(table.dim()))
     if table.is_contiguous() or 0 in table.stride():
         return axes
-    return sorted(axes, key=lambda axis: -table.stride(axis))
+    return sorted(axes, key=lambda axis: -table.stride()[axis])
 
 
 def _fake_grad(
