@@ -146,6 +146,8 @@ def _operands(
 
 
 def _factor(op: str, name: str, value: ArrayLike) -> NumpyArray | float:
+    if isinstance(value, (np.integer, np.floating)):
+        return float(value)
     return value if isinstance(value, (int, float)) else _arrays.as_floats(op, name, value)
 
 

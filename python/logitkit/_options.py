@@ -24,6 +24,9 @@ def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
 def number(op: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value
+    if getattr(value, "requires_grad", False):
+        why = "requires a gradient, which is not computed. Detach it, or apply it to the logits."
+        raise _errors.refusal(_errors.ValueError, op, name, None, why)
     try:
         if not isinstance(value, (str, bytes)):
             return float(value)

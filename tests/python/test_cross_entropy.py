@@ -125,6 +125,8 @@ def test_an_error_carries_its_facts_also_through_pickle(device):
         ({"ignore_index": 2**63}, lk.ValueError, "does not fit in int64"),
         ({"dim": 2, "reduction": "none"}, lk.ValueError, "dim is 2"),
         ({"normalizer": 2, "reduction": "sum"}, lk.ValueError, "normalizer replaces"),
+        ({"normalizer": np.float32(-2)}, lk.ValueError, "normalizer is -2"),
+        ({"logit_scale": torch.ones((), requires_grad=True)}, lk.ValueError, "requires a gradient"),
         ({"normalizer": "two"}, lk.TypeError, "normalizer has the dtype"),
         ({"out_dtype": int}, lk.TypeError, "out_dtype is"),
         ({"weight": [1.0]}, lk.ValueError, r"weight has shape \(1,\)"),

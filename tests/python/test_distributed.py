@@ -142,6 +142,16 @@ class Rank:
             with pytest.raises(kind, match=words):
                 loss(**(keywords if self.rank == 1 else {}))
 
+    def check_the_loss_may_change_in_place_and_double_backward_raises(self):
+        for leaf, call in (self.logits, self.loss), (self.input, self.fused_loss):
+            leaf.requires_grad_()
+            loss = call()
+            loss *= 2
+            (doubled,) = torch.autograd.grad(loss, leaf)
+            torch.testing.assert_close(doubled, 2 * torch.autograd.grad(call(), leaf)[0])
+            with pytest.raises(RuntimeError, match="double backward is not supported"):
+                torch.autograd.grad(call(), leaf, create_graph=True)
+
 
 CHECKS = [name for name in vars(Rank) if name.startswith("check_")]
 

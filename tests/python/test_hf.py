@@ -382,3 +382,23 @@ def test_the_example_trains_distilgpt2_alike_both_ways(tmp_path):
     rows = re.findall(r"^(?:unpatched|patched) +(\S+) +(\S+) +\S+ +\d+$", output.stdout, re.M)
     unpatched, fused = ([float(loss) for loss in row] for row in rows)
     assert fused == pytest.approx(unpatched, abs=2e-4) and fused[1] < fused[0]
+
+
+def test_what_is_added_after_the_patch_sees_real_logits(batch, device):
+    def with_z_loss(model):
+        plain = model.loss_function
+        model.loss_function = lambda logits, **rest: plain(logits, **rest) + logits.square().mean()
+        return model(**batch).loss
+
+    def with_global_hook(model):
+        def double(module, _, output):
+            return 2 * output if module is model.lm_head else None
+
+        with torch.nn.modules.module.register_module_forward_hook(double):
+            return model(**batch).loss
+
+    def as_tuple(model):
+        return model(**batch, return_dict=False)[:2]
+
+    for call in with_z_loss, with_global_hook, as_tuple:
+        torch.testing.assert_close(call(patched(device=device)), call(tiny(device=device)))

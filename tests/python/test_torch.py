@@ -185,3 +185,16 @@ def test_a_tensor_that_is_mapped_at_an_odd_byte_is_read(width):
         lambda x: lk.sample(x, seed=1, step=0),
     ):
         assert torch.equal(call(mapped), call(plain))
+
+
+def test_an_upstream_of_lazy_zeros_gives_zeros(batch):
+    loss = lk.cross_entropy(*batch, reduction="none")
+    assert not gradient(loss.sgn().sum(), batch[0]).any()
+
+
+def test_a_list_of_whole_weights_compiles(device):
+    def loss(logits):
+        return lk.cross_entropy(logits, [1], [1, 3], reduction="sum")
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.zeros(1, 2, device=device)).item() == pytest.approx(3 * math.log(2))

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,14 +41,16 @@ def loss(
 ) -> Tensor:
     operands = accept(input, target, weight, normalizer, options)
     dtype = loss_dtype(input, options, out_dtype)
-    saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
-    if not tensors.can_call_directly(*operands[:4], with_autograd=True):
-        result: Tensor = _forward(*operands, dtype, saves, *options)[0]
-    elif saves:
-        result = _Eager.apply(*operands, dtype, options)
-    else:
+    given = operands[:4]
+    if tensors.can_call_directly(*given):
         result = tensors.empty(input, options.loss_shape(input.shape), dtype)
         _call(operands, options, result)
+        return result
+    saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
+    if saves and tensors.can_call_directly(*given, with_autograd=True):
+        result = _Eager.apply(*operands, dtype, options)
+    else:
+        result = _forward(*operands, dtype, saves, *options)[0]
     return result
 
 
@@ -111,6 +114,8 @@ def _tensor_or_number(
 ) -> tuple[Tensor | None, float | None]:
     if isinstance(value, (int, float)):
         return None, value
+    if isinstance(value, (np.integer, np.floating)):
+        return None, float(value)
     return tensors.as_tensor(op, name, value, like, _arrays.as_floats), None
 
 

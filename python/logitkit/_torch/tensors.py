@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from logitkit import _arrays, _errors, _native
 from logitkit._arrays import ArrayLike, NumpyArray
@@ -15,13 +16,19 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Two huge pages: a smaller tensor need not contain a whole one.
 _SMALLEST_ADVISED_BYTES = 4 << 20
 
+# Looked up once, since every small call asks them.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
+
 
 def checked(op: str, name: str, tensor: Tensor) -> Tensor:
     """An input that C++ can read, which is a copy only if its memory is not aligned."""
-    tensor = dense(op, name, tensor)
-    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES:
+    dense(op, name, tensor)
+    # Only a plain tensor has an address to look at.
+    if is_compiling() or type(tensor) not in _PLAIN_TYPES or _is_transforming():
         return tensor
-    return tensor if torch._C._are_functorch_transforms_active() else aligned(tensor)
+    return aligned(tensor) if tensor.data_ptr() & 7 else tensor
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -34,7 +41,7 @@ def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     if not (tensor.is_cpu or tensor.is_cuda):
         why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
         raise _errors.refusal(_errors.ValueError, op, name, str(tensor.device), why)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
         raise _errors.refusal(_errors.TypeError, op, name, kind, f"is {kind}, but must be dense.")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
@@ -53,8 +60,11 @@ def as_tensor(
     """A tensor stays on its device. Anything else goes through `convert` to that of `like`."""
     if isinstance(value, Tensor):
         return checked(op, name, value)
-    if torch.compiler.is_compiling():
-        return torch.as_tensor(value, device=like.device)
+    if is_compiling():
+        holds_floats = convert is _arrays.as_floats and isinstance(value, (list, tuple))
+        return torch.as_tensor(
+            value, dtype=torch.float64 if holds_floats else None, device=like.device
+        )
     array = convert(op, name, value)
     try:
         if array.dtype.name == "bfloat16":
@@ -89,15 +99,10 @@ def can_call_directly(*tensors: Tensor | None, with_autograd: bool = False) -> b
     """Whether a call may skip torch's dispatcher, which costs several small calls' time.
 
     The registered operator serves autograd, torch.compile, tracing and tensor subclasses. It also
-    resolves lazy negation and conjugation, which DLPack would drop. `with_autograd` says that
-    the caller records the gradient itself.
+    resolves lazy negation, conjugation and zeros, which DLPack would drop. `with_autograd` says
+    that the caller records the gradient itself.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if is_compiling() or _dispatch_modes() or _is_transforming() or _is_tracing():
         return False
     for tensor in tensors:
         if tensor is not None and (
@@ -105,6 +110,7 @@ def can_call_directly(*tensors: Tensor | None, with_autograd: bool = False) -> b
             or (tensor.requires_grad and not with_autograd and torch.is_grad_enabled())
             or tensor.is_neg()
             or tensor.is_conj()
+            or tensor._is_zerotensor()
         ):
             return False
     return True
@@ -112,7 +118,8 @@ def can_call_directly(*tensors: Tensor | None, with_autograd: bool = False) -> b
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A dense row-major output on the device of `like`."""
-    return _advised(like.new_empty(shape, dtype=dtype))
+    tensor = like.new_empty(shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
+    return _advised(tensor) if shape else tensor
 
 
 def empty_like(like: Tensor) -> Tensor:

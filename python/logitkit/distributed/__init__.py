@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from logitkit import _errors, _native
 from logitkit._arrays import ArrayLike
@@ -124,6 +123,11 @@ def _local(op: str, name: str, value: object) -> Tensor:
     raise _errors.refusal(_errors.TypeError, op, name, kind, why)
 
 
+def _refuse_graph(op: str) -> None:
+    if torch.is_grad_enabled():  # Within backward, that means create_graph=True.
+        raise RuntimeError(f"{op}: double backward is not supported.")
+
+
 class _ShardLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -147,8 +151,8 @@ class _ShardLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_graph("vocab_parallel_cross_entropy")
         shard, target, weight, normalizer, stats = ctx.saved_tensors
         divisor, options, ranks = ctx.settings
         by = divisor if normalizer is None else normalizer
@@ -168,8 +172,8 @@ class _HeadLoss(torch.autograd.Function):
         return results[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        _refuse_graph("vocab_parallel_linear_cross_entropy")
         return linear_cross_entropy.differentiate(
             ctx,
             None if upstream is None else upstream.resolve_neg(),

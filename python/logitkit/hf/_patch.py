@@ -50,6 +50,11 @@ class Patch:
         keeps_logits = self.logits == "always" or (self.logits == "eval" and not model.training)
         if labels is None or keeps_logits or self.scale_and_cap is None:
             return
+        # A loss function that was set since the patch needs real logits, and a tuple has no way to
+        # leave them out.
+        loss_owner = getattr(getattr(model, "loss_function", self.loss), "__self__", None)
+        if loss_owner is not self or kwargs.get("return_dict") is False:
+            return
         # The head may have been wrapped, sharded or resized since the patch.
         head = model.get_output_embeddings()
         if head_obstacle(head, self) is None:

@@ -27,7 +27,8 @@ def head_obstacle(head: Any, patch: object = None) -> str | None:
     if "forward" in vars(head):
         return "the head's forward has been replaced"
     owners = [getattr(hook, "__self__", hook) for hook in head._forward_pre_hooks.values()]
-    if head._forward_hooks or any(owner is not patch for owner in owners):
+    hooked = head._forward_hooks or torch.nn.modules.module._global_forward_hooks
+    if hooked or any(owner is not patch for owner in owners):
         return "the head has hooks"
     weight = head.weight
     if type(weight) is not torch.nn.Parameter:
@@ -87,7 +88,7 @@ def _run(model: Any, head_output: Callable[[], Tensor]) -> tuple[Tensor, Tensor]
         model.eval()  # So that no dropout draws from the caller's generator.
         ids = torch.ones((1, _TOKENS), dtype=torch.int64, device=model.device)
         with torch.no_grad():
-            loss = model(input_ids=ids, labels=ids, return_dict=True).loss
+            loss = model(input_ids=ids, labels=ids, return_dict=True, use_cache=False).loss
     except Exception as error:
         raise CannotFuse(f"the model failed on a probe of {_TOKENS} tokens: {error!r}") from error
     finally:
