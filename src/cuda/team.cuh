@@ -26,7 +26,7 @@ struct Team {
   template <class T>
   __device__ T exchange(const T& value, int distance) const {
     struct Words {
-      unsigned of[sizeof(T) / sizeof(unsigned)];
+      unsigned of[sizeof(T) / sizeof(unsigned)];  // NOLINT(bugprone-sizeof-expression)
     };
     auto words = bits_as<Words>(value);
 #pragma unroll

@@ -18,8 +18,8 @@ namespace {
 constexpr int kMostThreads = 4096;
 
 template <class ErrorType = ValueError>
-[[noreturn]] void refuse(const char* argument, ErrorValue value, const std::string& why) {
-  throw ErrorType({.op = "Context", .argument = argument, .value = std::move(value)}, why);
+[[noreturn]] void refuse(const char* argument, const ErrorValue& value, const std::string& why) {
+  throw ErrorType({.op = "Context", .argument = argument, .value = value}, why);
 }
 
 SimdTarget choose_simd_target(std::string name) {
