@@ -35,7 +35,8 @@ test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBS
 	$(call preset,asan,logitkit_tests)
 	$(call ctest,asan)
 	$(call preset,tsan,logitkit_tests)
-	$(call ctest,tsan)
+	@# TSan cannot see how oneDNN's OpenMP threads synchronise.
+	OMP_NUM_THREADS=1 $(call ctest,tsan)
 
 test-packages: build ## Install each package outside the checkout and use it; the crate's tests
 	@scripts/need.sh gcc=gcc pkg-config=pkgconf cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt

@@ -98,7 +98,7 @@ HWY_INLINE unsigned bits_of(hn::Mask<Tag<Real>> mask) {
 
 // For each set of lanes, their numbers in order.
 template <class Real>
-inline constexpr auto kChosenLanes = [] {
+static constexpr auto kChosenLanes = [] {
   std::array<std::array<hwy::MakeSigned<Real>, kLanes<Real>>, 1 << kLanes<Real>> table{};
   for (size_t bits = 0; bits < table.size(); ++bits) {
     for (int lane = 0, place = 0; lane < kLanes<Real>; ++lane) {
