@@ -146,7 +146,10 @@ void copy_elements(const LookupProblem& problem, int64_t length, const Offsets<4
       items.rank > 1 && table_step == 0 && place_step == kBytes && pace <= kDensePace;
   const int64_t next_line = fetches ? line + items.strides[items.rank - 2][kTable] : 0;
   for (int64_t i = 0; i < length; ++i, line += table_step) {
-    if (fetches) HWY_STATIC_DISPATCH(prefetch)(table, next_line + i * pace);
+    // As an integer, since the line after the last lies outside the table.
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(table) + (next_line + i * pace);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (fetches) __builtin_prefetch(reinterpret_cast<const void*>(ahead));
     const auto id = static_cast<int64_t>(ids[i * id_step]);
     const int64_t place = IdAxis::place_of(id, size, wrap);
     if (place >= 0) {
