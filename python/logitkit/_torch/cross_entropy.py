@@ -1,7 +1,7 @@
 """Cross-entropy for tensors: the registered operators and their autograd."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,10 +48,8 @@ def loss(
         return result
     saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
     if saves and tensors.can_call_directly(*given, with_autograd=True):
-        result = _Eager.apply(*operands, dtype, options)
-    else:
-        result = _forward(*operands, dtype, saves, *options)[0]
-    return result
+        return cast(Tensor, _Eager.apply(*operands, dtype, options))
+    return cast(Tensor, _forward(*operands, dtype, saves, *options)[0])
 
 
 def loss_and_grad(
