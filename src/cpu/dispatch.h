@@ -16,6 +16,8 @@
 #define HWY_COMPILE_ONLY_STATIC 1
 #endif
 #define HWY_DISABLE_PCLMUL_AES
+// The emulated vectors' MaxOfLanes turns -inf into the lowest finite number; single lanes do not.
+#define HWY_BROKEN_EMU128 1
 // Highway's assertions abort, and need its library.
 #define HWY_IS_DEBUG_BUILD 0
 
