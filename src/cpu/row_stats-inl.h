@@ -218,18 +218,6 @@ class RowScanner {
   RowStats<double> stats_ = RowStats<double>::empty();
 };
 
-// Of a dense row, or a part of one, of at least kShortestRow logits and with no cap.
-template <class T, class Real = RealOf<T>>
-HWY_INLINE RowStats<Real> dense_row_stats(const T* logits, int64_t count, const LogitMap<Real>& map,
-                                          Prefetcher& ahead) {
-  RowScanner<Real> scanner(map);
-  const Pieces blocks(count, kBlock);
-  for (int64_t block = 0; block < blocks.count(); ++block) {
-    scanner.add_block(logits + blocks.begin(block), blocks.length(block), ahead);
-  }
-  return scanner.stats();
-}
-
 // RowStats of each position of a panel.
 template <class Real>
 struct PanelStats {
