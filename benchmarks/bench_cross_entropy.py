@@ -14,12 +14,23 @@ from torch import Tensor
 from torch.nn import functional
 
 import logitkit as lk
-from harness import Job, Settings, Table, copy_limits, fastest, ms, native, race, ratio, read_limit
+from harness import (
+    DTYPE_NAMES,
+    Job,
+    Settings,
+    Table,
+    copy_limits,
+    fastest,
+    ms,
+    native,
+    race,
+    ratio,
+    read_limit,
+)
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-_DTYPE_NAMES = {F32: "f32", F16: "f16", BF16: "bf16"}
 # The relative error that a result may have: the stated accuracy, and the dtype's rounding.
 _TOLERANCES = {F32: 1e-5, F16: 2**-10, BF16: 2**-7}
 # Elements that the float64 reference takes at a time.
@@ -35,7 +46,7 @@ class Row:
     @property
     def name(self) -> str:
         sizes = " × ".join(map(str, self.shape))
-        return f"{sizes} {_DTYPE_NAMES[self.dtype]}" + (f", {self.variant}" if self.variant else "")
+        return f"{sizes} {DTYPE_NAMES[self.dtype]}" + (f", {self.variant}" if self.variant else "")
 
 
 SMALL_ROWS = [Row((1024, 2048)), Row((1048576, 2)), Row((65536, 100)), Row((8, 21, 256, 256))]

@@ -15,6 +15,13 @@ from torch import Tensor
 
 Job = Callable[[], object]
 
+DTYPE_NAMES = {
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float64: "f64",
+}
+
 # A sample is at least this long, so that the clock and the loop do not show.
 _SHORTEST_SAMPLE_SECONDS = 0.004
 
