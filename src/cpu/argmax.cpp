@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cpu/dispatch.h"
-#include "cpu/exact_arithmetic.h"
+#include "cpu/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/argmax.cpp"
@@ -26,6 +26,12 @@ constexpr int64_t kSearchBlock = 1024;
 constexpr int64_t kSearchSpan = 32768;
 // Elements that are searched in the time that the executor counts as one.
 constexpr int64_t kSearchedPerCost = 2;
+// What a row costs beside its elements, for the executor: searched alone, and in a panel.
+constexpr int64_t kRowCost = 160;
+constexpr int64_t kPanelRowCost = 16;
+// Below this length, turning rows into a panel costs less than a search for each.
+constexpr int64_t kShortestSearchedRow = 128;
+constexpr int64_t kFewestPanelRows = 16;
 
 // `first` is the index of the run's first element.
 template <bool kLargest, class T, class Real = RealOf<T>>
@@ -77,7 +83,7 @@ void search_rows(Runtime& runtime, const Problem& problem) {
   const int64_t spans = ceil_div(size, kSearchSpan);
   if (spans <= 1) {
     runtime.executor.for_each(
-        rows, size / kSearchedPerCost + 16, [&](int64_t begin, int64_t end, int) HWY_ATTR {
+        rows, size / kSearchedPerCost + kRowCost, [&](int64_t begin, int64_t end, int) HWY_ATTR {
           const ExactArithmetic exact;
           for (int64_t row = begin; row < end; ++row) {
             const auto at = problem.rows.offsets(row);
@@ -110,23 +116,20 @@ void search_rows(Runtime& runtime, const Problem& problem) {
   }
 }
 
-// One worker's scratch memory, and the search of up to kPanelPositions neighbouring rows.
+// One worker's scratch memory, and the search of a tile of rows.
 template <class Real>
 class PanelSearch {
  public:
-  // Lanes past the last row are read, though never used.
-  void prepare() { std::fill_n(panel_, kShortestRow * kPanelPitch, Real{0}); }
-
-  void run(const Problem& problem, int64_t rows, Offsets<Problem::kOperands> at) {
+  void run(const Problem& problem, int64_t index) {
+    tile_.locate(problem.rows, index, kTilePositions);
+    const int64_t rows = tile_.size;
     const int64_t size = problem.along.count;
-    const int64_t stride = problem.along.inner_stride(0);
-    std::fill_n(best_, kPanelPositions, -infinity<Real>());
+    const AxisTensor<const void> input{problem.input, problem.dtype, problem.along.inner_stride(0)};
+    std::fill_n(best_, kTilePositions, -infinity<Real>());
     std::fill_n(results_, rows, 0);
-    for (int64_t first = 0; first < size; first += kShortestRow) {
-      const int64_t count = std::min(kShortestRow, size - first);
-      const InStrip positions{problem.input, problem.dtype, at[Problem::kInput] + first * stride,
-                              problem.rows.inner_stride(Problem::kInput)};
-      load_panel<Real>({positions, stride, rows, count}, panel_, staging_);
+    for (int64_t first = 0; first < size; first += kSearchedClasses) {
+      const int64_t count = std::min(kSearchedClasses, size - first);
+      load_panel(patch_of(tile_, input, Problem::kInput, first, count), +panel_);
       if (problem.search == Search::kCountNaN) {
         count_panel(rows, count);
         for (int64_t p = 0; p < rows; ++p) results_[p] += found_[p];
@@ -137,16 +140,16 @@ class PanelSearch {
         }
       }
     }
-    for (int64_t p = 0; p < rows; ++p) {
-      problem.write(at, results_[p]);
-      for (int i = 0; i < Problem::kOperands; ++i) at.of[i] += problem.rows.inner_stride(i);
-    }
+    write(problem);
   }
 
  private:
   using Index = hwy::MakeSigned<Real>;
+  static constexpr int64_t kN = kLanes<Real>;
+  // A panel of this many stays in the L1 cache.
+  static constexpr int64_t kSearchedClasses = 24;
 
-  // Plain loops across the rows, which the compiler turns into vectors.
+  // A plain loop across the rows, which the compiler turns into vectors.
   void count_panel(int64_t rows, int64_t count) {
     std::fill_n(found_, rows, 0);
     for (int64_t c = 0; c < count; ++c) {
@@ -155,46 +158,55 @@ class PanelSearch {
     }
   }
 
-  // `found_` is -1 where the best so far stays.
+  // `found_` is -1 where the best so far stays. Each step waits for the last, so two vectors of
+  // rows take turns.
   void search_panel(int64_t rows, int64_t count, Real sign) {
     const Tag<Index> indices;
-    std::fill_n(found_, kPanelPositions, -1);
-    for (int64_t c = 0; c < count; ++c) {
-      for (int64_t p = 0; p < rows; p += kLanes<Real>) {
-        const auto value = load(panel_ + c * kPanelPitch + p) * splat(sign);
-        const auto best = load(best_ + p);
-        const auto wins = hn::AndNot(hn::Le(value, best), hn::Eq(best, best));
-        store(hn::IfThenElse(wins, value, best), best_ + p);
-        hn::StoreU(hn::IfThenElse(hn::RebindMask(indices, wins), splat(static_cast<Index>(c)),
-                                  hn::LoadU(indices, found_ + p)),
-                   indices, found_ + p);
+    const auto step = [&](const Real* values, Vec<Index> c, Vec<Real>& best, Vec<Index>& found)
+                          HWY_ATTR {
+                            const auto value = load(values) * splat(sign);
+                            const auto wins = hn::AndNot(hn::Le(value, best), hn::Eq(best, best));
+                            best = hn::IfThenElse(wins, value, best);
+                            found = hn::IfThenElse(hn::RebindMask(indices, wins), c, found);
+                          };
+    for (int64_t p = 0; p < rows; p += 2 * kN) {
+      Pair<Real> best = load_pair(best_ + p);
+      Pair<Index> found{splat(Index{-1}), splat(Index{-1})};
+      auto c = splat(Index{0});
+      for (int64_t at = p; at < count * kPanelPitch; at += kPanelPitch, c = c + splat(Index{1})) {
+        step(panel_ + at, c, best.first, found.first);
+        step(panel_ + at + kN, c, best.second, found.second);
+      }
+      store_pair<false>(best, best_ + p);
+      hn::StoreU(found.first, indices, found_ + p);
+      hn::StoreU(found.second, indices, found_ + p + kN);
+    }
+  }
+
+  void write(const Problem& given) const {
+    const Problem problem = given;  // So that no store can change it.
+    for (const Run& run : tile_.runs()) {
+      for (int64_t i = 0; i < run.length; ++i) {
+        problem.write(tile_.offsets<Problem::kOperands>(run, i), results_[run.at + i]);
       }
     }
   }
 
-  alignas(kCacheLine) Real panel_[kShortestRow * kPanelPitch];
-  Real staging_[kShortestRow * kPanelPositions];
-  Real best_[kPanelPositions];
-  Index found_[kPanelPositions];
-  int64_t results_[kPanelPositions];
+  alignas(kCacheLine) Real panel_[kSearchedClasses * kPanelPitch];
+  Real best_[kTilePositions];
+  Index found_[kTilePositions];
+  int64_t results_[kTilePositions];
+  TilePositions tile_;
 };
 
 template <class Real>
 void search_panels(Runtime& runtime, const Problem& problem) {
-  const int64_t rows = problem.rows.count;
-  const int64_t tiles = ceil_div(rows, kPanelPositions);
-  const int64_t cost = kPanelPositions * (problem.along.count + 4);
-  const int workers = runtime.executor.workers(tiles, cost);
-  auto* searches = runtime.workspace.take<PanelSearch<Real>>(workers);
-  for (int i = 0; i < workers; ++i) searches[i].prepare();
+  const int64_t tiles = ceil_div(problem.rows.count, kTilePositions);
+  const int64_t cost = kTilePositions * (problem.along.count + kPanelRowCost);
+  auto* searches = runtime.workspace.take<PanelSearch<Real>>(runtime.executor.workers(tiles, cost));
   runtime.executor.for_each(tiles, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
     const ExactArithmetic exact;
-    for (int64_t tile = begin; tile < end; ++tile) {
-      problem.rows.for_each_run(tile * kPanelPositions,
-                                std::min(rows, (tile + 1) * kPanelPositions),
-                                [&](int64_t, int64_t count, Offsets<Problem::kOperands> at)
-                                    HWY_ATTR { searches[worker].run(problem, count, at); });
-    }
+    for (int64_t tile = begin; tile < end; ++tile) searches[worker].run(problem, tile);
   });
 }
 
@@ -202,8 +214,9 @@ void search_panels(Runtime& runtime, const Problem& problem) {
 
 void search_tensor(Runtime& runtime, const Problem& problem) {
   // A panel pays only if its rows fill vectors.
-  const bool across = problem.rows.inner_size() >= kShortestRow / 2 &&
-                      (!problem.axis_is_inner || problem.along.count < kShortestRow);
+  const bool across = problem.rows.count >= kFewestPanelRows &&
+                      (problem.along.count < kShortestSearchedRow ||
+                       (!problem.axis_is_inner && problem.rows.inner_size() >= kFewestPanelRows));
   visit_float(problem.dtype, [&](auto type) HWY_ATTR {
     if (across) return search_panels<RealOf<decltype(type)>>(runtime, problem);
     search_rows<decltype(type)>(runtime, problem);

@@ -28,6 +28,10 @@ struct Strip {
   auto* as() const {
     return static_cast<std::conditional_t<std::is_const_v<Void>, const T, T>*>(data) + offset;
   }
+  template <class T>
+  bool is_dense() const {
+    return dtype == dtype_of<T>() && stride == 1;
+  }
   Strip from(int64_t index) const { return {data, dtype, offset + index * stride, stride}; }
 };
 
@@ -50,10 +54,26 @@ struct Prefetcher {
   }
 };
 
+// For a loop whose input is in the cache.
+struct NoPrefetch {
+  template <int64_t kBytes>
+  HWY_INLINE void advance() {}
+};
+
 // Far enough ahead to cover memory's latency and one block, near enough to stay in the L1 cache.
 inline constexpr int64_t kPrefetchBytes = 4096;
 
 HWY_INLINE Prefetcher prefetch_along(const void* data) { return {data, kPrefetchBytes, 2}; }
+
+// Keeps `lead` elements ahead on a strip, for a loop that counts the bytes of as many Ts. A strip
+// with wide gaps is left to the processor.
+template <class T>
+HWY_INLINE Prefetcher prefetch_strip(const InStrip& strip, int64_t lead) {
+  const int64_t size = dtype_size(strip.dtype);
+  const int64_t step = strip.stride * size;
+  if (step <= 0 || step > 16) return {strip.data, strip.offset * size, 0};
+  return {strip.data, strip.offset * size + lead * step, 2 * step / int64_t{sizeof(T)}};
+}
 
 // Writing past the cache saves reading the lines first, but only pays for long runs of an output
 // that the cache could not have kept for its reader.
@@ -61,15 +81,15 @@ inline constexpr int64_t kShortestStreamedBytes = 512;
 inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
 
 // Writes whole cache lines from `begin`, and returns where it stopped.
-template <bool kStream, class Out, class Produce>
-HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Prefetcher& ahead,
+template <bool kStream, class Out, class Ahead, class Produce>
+HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ahead,
                                const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
   constexpr int64_t kStep = std::max<int64_t>(2 * kN, kCacheLine / sizeof(Out));
-  Prefetcher local = ahead;
+  Ahead local = ahead;
   int64_t i = begin;
   for (; i + kStep <= count; i += kStep) {
-    local.advance<kStep * sizeof(Out)>();
+    local.template advance<kStep * sizeof(Out)>();
 #pragma GCC unroll 2
     for (int64_t j = 0; j < kStep; j += 2 * kN) {
       store_pair<kStream>({produce(i + j), produce(i + j + kN)}, out + i + j);
@@ -81,8 +101,8 @@ HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Prefetche
 
 // Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
 // Unless the call streams, it may read what `out` held there.
-template <class Out, class Produce>
-HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Prefetcher& ahead,
+template <class Out, class Ahead, class Produce>
+HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahead,
                                const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
   // Vectors at the edges overlap their neighbours, so this one is read before they are written.
@@ -110,8 +130,8 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Prefetcher&
 }
 
 // out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.
-template <class In, class Out, class Map>
-HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Prefetcher& ahead,
+template <class In, class Out, class Ahead, class Map>
+HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Ahead&& ahead,
                              const Map& map) {
   constexpr int64_t kN = kLanes<RealOf<In>>;
   if (count >= kN) {
@@ -132,38 +152,25 @@ struct Unchanged {
   }
 };
 
-template <class In, class Out>
-HWY_NOINLINE void convert(const In* in, int64_t in_stride, Out* out, int64_t out_stride,
-                          int64_t count, bool stream) {
-  if constexpr (std::is_same_v<RealOf<In>, RealOf<Out>>) {
-    if (in_stride == 1 && out_stride == 1) {
-      Prefetcher idle{in};
-      map_elements(in, out, count, stream, idle, Unchanged());
-      return;
-    }
-  }
-  for (int64_t i = 0; i < count; ++i) out[i * out_stride] = narrow<Out>(widen(in[i * in_stride]));
-}
-
+// The two below are compiled once, in blocks.cpp, for float and double.
 template <class Real>
-void copy_to_buffer(const InStrip& from, int64_t count, Real* buffer) {
-  visit_float(from.dtype, [&](auto type) HWY_ATTR {
-    convert(from.as<decltype(type)>(), from.stride, buffer, 1, count, false);
-  });
-}
+void copy_to_buffer(const InStrip& from, int64_t count, Real* buffer);
+template <class Real>
+void store_block(const Real* buffer, int64_t count, const OutStrip& to, bool stream = false);
 
 // The elements as a dense array: where they lie if they already are one, otherwise in `buffer`.
 template <class Real>
-const Real* load_block(const InStrip& from, int64_t count, Real* buffer) {
-  if (from.dtype == dtype_of<Real>() && from.stride == 1) return from.as<Real>();
+HWY_INLINE const Real* load_block(const InStrip& from, int64_t count, Real* buffer) {
+  if (from.is_dense<Real>()) return from.as<Real>();
   copy_to_buffer(from, count, buffer);
   return buffer;
 }
 
-template <class Real>
-void store_block(const Real* buffer, int64_t count, const OutStrip& to, bool stream = false) {
-  visit_float(to.dtype, [&](auto type) HWY_ATTR {
-    convert(buffer, 1, to.as<decltype(type)>(), to.stride, count, stream);
+// visit_float for the types whose arithmetic is done in Real.
+template <class Real, class Visitor>
+HWY_INLINE void visit_stored_as(DType dtype, const Visitor& visit) {
+  visit_float(dtype, [&](auto type) HWY_ATTR {
+    if constexpr (std::is_same_v<RealOf<decltype(type)>, Real>) visit(type);
   });
 }
 

@@ -10,29 +10,10 @@
 
 #include "cpu/backlog-inl.h"
 #include "cpu/cross_entropy_tile-inl.h"
+#include "cpu/kept_powers-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
-
-// What the first pass keeps of a row: exp(key - reference) for each class, and for each block the
-// reference that its powers were taken against, which is the maximum of its span so far.
-template <class Real>
-struct KeptRow {
-  Real* powers;
-  Real* references;
-
-  static int64_t size(int64_t num_classes) {
-    constexpr int64_t kLine = kCacheLine / sizeof(Real);
-    return ceil_div(num_classes + ceil_div(num_classes, kBlock), kLine) * kLine;
-  }
-
-  // From class `begin`, which starts a block.
-  static KeptRow of(const Job<Real>& job, const Tile<Real>& tile, int64_t p, int64_t begin) {
-    if (!job.keeps_powers) return {};
-    Real* row = tile.kept + p * size(job.problem.num_classes);
-    return {row + begin, row + job.problem.num_classes + begin / kBlock};
-  }
-};
 
 // One position's classes, from the start of a span.
 class Row {
@@ -61,40 +42,24 @@ class Row {
 };
 
 template <class Real, class Visitor>
-HWY_INLINE void for_each_row(const Job<Real>& job, const Tile<Real>& tile, int64_t first_class,
-                             const Visitor& visit) {
+HWY_INLINE void for_each_row(const LossJob<Real>& job, const LossTile<Real>& tile,
+                             int64_t first_class, const Visitor& visit) {
   for (const Run& run : tile.runs()) {
     for (int64_t i = 0; i < run.length; ++i) visit(Row(job.problem, run, i, first_class));
   }
 }
 
-// visit_float for the types whose arithmetic is done in Real.
-template <class Real, class Visitor>
-HWY_INLINE void visit_stored_as(DType dtype, const Visitor& visit) {
-  visit_float(dtype, [&](auto type) HWY_ATTR {
-    if constexpr (std::is_same_v<RealOf<decltype(type)>, Real>) visit(type);
-  });
-}
-
 // Plain rows are read where they lie. All others are staged through RowBuffers.
 template <class Real>
-bool has_plain_rows(const Job<Real>& job) {
+bool has_plain_rows(const LossJob<Real>& job) {
   return job.problem.logits.class_stride == 1 && !job.problem.has_spread() &&
          !job.rules.map.has_cap();
-}
-
-// Follows a strip at the pace of a loop over elements of type T.
-template <class T>
-Prefetcher prefetch_strip(const InStrip& strip) {
-  const int64_t size = dtype_size(strip.dtype);
-  return {strip.data, (strip.offset + kLongestBlock * strip.stride) * size,
-          2 * size * strip.stride / int64_t{sizeof(T)}};
 }
 
 template <class Real>
 class RowBuffers {
  public:
-  void prepare(const Job<Real>& job) {
+  void prepare(const LossJob<Real>& job) {
     const int64_t used = std::min(job.problem.num_classes, kLongestBlock);
     std::fill_n(ones_, used, Real{1});
     std::fill_n(zeros_, used, Real{0});
@@ -105,21 +70,21 @@ class RowBuffers {
   const Real* logits(const Row& row, int64_t begin, int64_t count) {
     return load_block(row.logits().from(begin), count, logits_);
   }
-  const Real* weights(const Job<Real>& job, const Row& row, int64_t begin) const {
+  const Real* weights(const LossJob<Real>& job, const Row& row, int64_t begin) const {
     return job.weights != nullptr ? job.weights + row.first_class() + begin : ones_;
   }
-  const Real* probabilities(const Job<Real>& job, const Row& row, int64_t begin, int64_t count) {
+  const Real* probabilities(const LossJob<Real>& job, const Row& row, int64_t begin,
+                            int64_t count) {
     if (!job.problem.is_soft()) return zeros_;
     return load_block(row.target().from(begin), count, probabilities_);
   }
 
   // Without a cap these are the logits, and with one they are in `result`.
-  const Real* keys(const Job<Real>& job, const Row& row, int64_t begin, int64_t count) {
+  const Real* keys(const LossJob<Real>& job, const Row& row, int64_t begin, int64_t count) {
     const Real* values = logits(row, begin, count);
     if (!job.rules.map.has_cap()) return values;
     const Cap<Real> cap(job.rules.map);
-    Prefetcher idle{values};
-    write_elements(result_, count, false, idle,
+    write_elements(result_, count, false, NoPrefetch(),
                    [&](int64_t i) HWY_ATTR { return cap(load(values + i)).key; });
     return result_;
   }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "cpu/cross_entropy_scan-inl.h"
 
@@ -18,29 +19,38 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 template <class Real>
 class RowPasses {
  public:
+  using Job = LossJob<Real>;
+
   // The unit in which threads share a row: long enough that merging costs nothing.
   static constexpr int64_t kSpan = 32 * kBlock;
 
   // A tile stays in the L2 cache between the two passes.
   static int64_t tile_size(int64_t num_classes) {
-    return std::clamp<int64_t>(16384 / num_classes, 1, kPanelPositions);
+    return std::clamp<int64_t>(16384 / num_classes, 1, kTilePositions);
   }
 
-  // A longer row's powers would not stay in any cache.
-  static bool can_keep_powers(int64_t num_classes) { return num_classes <= int64_t{1} << 19; }
+  static bool can_keep_powers(int64_t num_classes) { return num_classes <= kLongestKeptRow; }
 
-  static int64_t kept_size(const Job<Real>& job) {
+  // Whether gradients go through the backlog. Staged rows are scanned as Reals, and the scan can
+  // only write its own type.
+  static bool writes_late(const LossJob<Real>& job) {
+    const Problem& problem = job.problem;
+    return job.stream && (has_plain_rows(job) || problem.logits.dtype == dtype_of<Real>());
+  }
+
+  static int64_t kept_size(const LossJob<Real>& job) {
     return job.tile_size * KeptRow<Real>::size(job.problem.num_classes);
   }
 
-  void prepare(const Job<Real>& job) { buffers_.prepare(job); }
+  void prepare(const LossJob<Real>& job) { buffers_.prepare(job); }
 
-  void gather_stats(const Job<Real>& job, const Tile<Real>& tile, int64_t begin, int64_t count,
-                    PanelStats<Real>& stats) {
+  void gather_stats(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
+                    int64_t count, PanelStats<Real>& stats) {
     scan_rows(job, tile, begin, count, buffers_, stats);
   }
 
-  void write_gradients(const Job<Real>& job, const Tile<Real>& tile, int64_t begin, int64_t count) {
+  void write_elements_of(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
+                         int64_t count) {
     if (begin == 0) finish(job);  // The next tile will overwrite the powers that it still reads.
     for_each_row(job, tile, begin, [&](const Row& row) HWY_ATTR {
       if (job.problem.target_grad.data != nullptr) write_target_gradient(job, tile, row, count);
@@ -48,18 +58,20 @@ class RowPasses {
     });
   }
 
-  // Writes whatever `write_gradients` has left for later.
-  void finish(const Job<Real>& job) {
-    if (!job.stream) return;
+  // Writes whatever `write_elements_of` has left for later.
+  void finish(const LossJob<Real>& job) {
+    if (!writes_late(job)) return;
+    if (!has_plain_rows(job)) return buffers_.backlog().template finish<Real, true>();
     visit_stored_as<Real>(job.problem.logits.dtype, [&](auto type) HWY_ATTR {
-      buffers_.backlog().template finish<decltype(type)>();
+      buffers_.backlog().template finish<decltype(type), false>();
     });
   }
 
  private:
   using Factors = typename VectorRules<Real>::Factors;
 
-  void write_gradient(const Job<Real>& job, const Tile<Real>& tile, const Row& row, int64_t count) {
+  void write_gradient(const LossJob<Real>& job, const LossTile<Real>& tile, const Row& row,
+                      int64_t count) {
     const int64_t p = row.position();
     const OutStrip grad = row.grad();
     if (tile.counts[p] == 0) return fill(job, grad, count, 0);
@@ -92,71 +104,78 @@ class RowPasses {
   }
 
   // Writes a block. Only a dense output of type Real takes it without a buffer in between.
-  template <class Produce>
-  HWY_INLINE void write_block(const Job<Real>& job, const OutStrip& out, int64_t count,
-                              Prefetcher& ahead, const Produce& produce) {
-    const bool direct = out.dtype == dtype_of<Real>() && out.stride == 1;
+  template <class Ahead, class Produce>
+  HWY_INLINE void write_block(const LossJob<Real>& job, const OutStrip& out, int64_t count,
+                              Ahead&& ahead, const Produce& produce) {
+    const bool direct = out.is_dense<Real>();
     write_elements(direct ? out.as<Real>() : buffers_.result(), count, direct && job.stream, ahead,
                    produce);
     if (!direct) store_block(buffers_.result(), count, out, job.stream);
   }
 
-  void fill(const Job<Real>& job, const OutStrip& grad, int64_t count, Real value) {
+  void fill(const LossJob<Real>& job, const OutStrip& grad, int64_t count, Real value) {
     std::fill_n(buffers_.result(), std::min(count, kLongestBlock), value);
     for_each_block(grad, 0, count, [&](int64_t begin, int64_t length) HWY_ATTR {
       store_block(buffers_.result(), length, grad.from(begin), job.stream);
     });
   }
 
-  void scale_kept_powers(const Job<Real>& job, const Tile<Real>& tile, const Row& row,
-                         int64_t count) {
-    const int64_t p = row.position();
-    const KeptRow<Real> kept = KeptRow<Real>::of(job, tile, p, row.first_class());
-    const Pieces blocks(count, kBlock);
-    // The reference changes only where the maximum rose, so most blocks share one factor.
-    for (int64_t first = 0, last = 0; first < blocks.count(); first = ++last) {
-      const Real reference = kept.references[first];
-      while (last + 1 < blocks.count() && kept.references[last + 1] == reference) ++last;
-      const double below_max = static_cast<double>(reference) - tile.stats.max[p];
-      const double rescale = below_max == 0 ? 1 : std::exp(job.rules.map.slope * below_max);
-      const auto factor = static_cast<Real>(tile.exp_factor[p] * rescale);
-      const int64_t begin = blocks.begin(first);
-      const int64_t end = blocks.begin(last) + blocks.length(last);
-      if (!has_plain_rows(job) || job.problem.grad.class_stride != 1) {
-        scale_staged(job, row, kept.powers, begin, end, factor, tile.upstream[p]);
-      } else {
-        visit_stored_as<Real>(job.problem.logits.dtype, [&](auto type) HWY_ATTR {
-          scale_plain(kept.powers + begin, row.grad().from(begin).as<decltype(type)>(), end - begin,
-                      factor, job.stream, tile.ids[p] - row.first_class() - begin);
-        });
-      }
+  // A row's spread masses as a Scaling, if they are linear in one dense array.
+  static std::optional<Scaling<Real>> scaling_of(const LossJob<Real>& job, const Row& row,
+                                                 const Real* powers, Real upstream) {
+    const Real uniform = upstream * job.rules.uniform;
+    if (job.problem.is_soft()) {
+      if (job.weights != nullptr || !row.target().is_dense<Real>()) return {};
+      return Scaling<Real>{powers, row.target().as<Real>(), 0, upstream * job.rules.kept, uniform};
     }
+    if (job.weights == nullptr) return Scaling<Real>{powers, powers, 0, 0, uniform};
+    return Scaling<Real>{powers, job.weights + row.first_class(), 0, uniform, 0};
   }
 
-  template <class T>
-  static HWY_NOINLINE void scale_now(const Real* powers, T* grad, int64_t count, Real factor,
+  void scale_kept_powers(const LossJob<Real>& job, const LossTile<Real>& tile, const Row& row,
+                         int64_t count) {
+    const int64_t p = row.position();
+    const auto kept = KeptRow<Real>::of(tile.kept, job.num_classes, p, row.first_class());
+    std::optional<Scaling<Real>> scaling = scaling_of(job, row, kept.powers, tile.upstream[p]);
+    kept.for_each_stretch(
+        count, tile.stats.max[p], job.rules.map.slope,
+        [&](int64_t begin, int64_t end, double rescale) HWY_ATTR {
+          const auto factor = static_cast<Real>(tile.exp_factor[p] * rescale);
+          if (!scaling || job.problem.grad.class_stride != 1) {
+            return scale_staged(job, row, kept.powers, begin, end, factor, tile.upstream[p]);
+          }
+          scaling->factor = factor;
+          visit_stored_as<Real>(job.problem.logits.dtype, [&](auto type) HWY_ATTR {
+            scale(job, scaling->from(begin), row.grad().from(begin).as<decltype(type)>(),
+                  end - begin, tile.ids[p] - row.first_class() - begin);
+          });
+        });
+  }
+
+  template <bool kSpread, class T>
+  static HWY_NOINLINE void scale_now(const Scaling<Real>& given, T* grad, int64_t count,
                                      bool stream) {
-    const auto scale = splat(factor);
-    Prefetcher idle{powers};
-    write_elements(grad, count, stream, idle,
-                   [=](int64_t i) HWY_ATTR { return scale * load(powers + i); });
+    const Scaling<Real> scaling = given;
+    write_elements(grad, count, stream, NoPrefetch(),
+                   [&](int64_t i) HWY_ATTR { return scaling.template at<kSpread>(i); });
   }
 
   // Leaves most of a streamed gradient to the backlog: all but its ragged edges, and the granule
   // with the `target`, which the caller is about to overwrite.
   template <class T>
-  void scale_plain(const Real* powers, T* grad, int64_t count, Real factor, bool stream,
-                   int64_t target) {
+  void scale(const LossJob<Real>& job, const Scaling<Real>& scaling, T* grad, int64_t count,
+             int64_t target) {
     constexpr int64_t kGranule = Backlog<Real>::kGranule;
     Backlog<Real>& backlog = buffers_.backlog();
-    if (!stream || count < kBlock || !backlog.has_room_for(2)) {
-      return scale_now(powers, grad, count, factor, stream);
+    const auto write = has_plain_rows(job) ? scale_now<false, T> : scale_now<true, T>;
+    if (count < kBlock || !writes_late(job) || !backlog.has_room_for(2)) {
+      return write(scaling, grad, count, job.stream);
     }
     const auto now = [&](int64_t begin, int64_t end) HWY_ATTR {
-      if (begin < end) scale_now(powers + begin, grad + begin, end - begin, factor, false);
+      if (begin < end) write(scaling.from(begin), grad + begin, end - begin, false);
     };
-    const auto later = [&](int64_t begin, int64_t end) {
-      backlog.add(powers + begin, grad + begin, end - begin, factor);
+    const auto later = [&](int64_t begin, int64_t end) HWY_ATTR {
+      backlog.add(scaling.from(begin), grad + begin, end - begin);
     };
     // An edge is either empty or at least a vector long.
     const auto unaligned =
@@ -173,22 +192,21 @@ class RowPasses {
     now(end, count);
   }
 
-  void scale_staged(const Job<Real>& job, const Row& row, const Real* powers, int64_t first,
+  void scale_staged(const LossJob<Real>& job, const Row& row, const Real* powers, int64_t first,
                     int64_t end, Real factor, Real upstream) {
     const VectorRules<Real> rules(job.rules);
     const Factors factors{splat(Real{0}), splat(factor), splat(upstream)};
-    Prefetcher idle{powers};
     for_each_block(row.grad(), first, end, [&](int64_t begin, int64_t length) HWY_ATTR {
       const Real* weights = buffers_.weights(job, row, begin);
       const Real* probabilities = buffers_.probabilities(job, row, begin, length);
-      write_block(job, row.grad().from(begin), length, idle, [=](int64_t i) HWY_ATTR {
+      write_block(job, row.grad().from(begin), length, NoPrefetch(), [=](int64_t i) HWY_ATTR {
         const auto mass = rules.spread_mass(load(weights + i), load(probabilities + i));
         return rules.gradient_from_power(load(powers + begin + i), mass, factors);
       });
     });
   }
 
-  static void plain_gradient(const Job<Real>& job, const Tile<Real>& tile, const Row& row,
+  static void plain_gradient(const LossJob<Real>& job, const LossTile<Real>& tile, const Row& row,
                              int64_t count) {
     visit_stored_as<Real>(job.problem.logits.dtype, [&](auto type) HWY_ATTR {
       using T = decltype(type);
@@ -202,13 +220,13 @@ class RowPasses {
     });
   }
 
-  void staged_gradient(const Job<Real>& job, const Tile<Real>& tile, const Row& row,
+  void staged_gradient(const LossJob<Real>& job, const LossTile<Real>& tile, const Row& row,
                        int64_t count) {
     const int64_t p = row.position();
     const VectorRules<Real> rules(job.rules);
     const Factors factors{splat(tile.stats.max[p]), splat(tile.exp_factor[p]),
                           splat(tile.upstream[p])};
-    Prefetcher ahead = prefetch_strip<Real>(row.logits());
+    Prefetcher ahead = prefetch_strip<Real>(row.logits(), kLongestBlock);
     for_each_block(row.grad(), 0, count, [&](int64_t begin, int64_t length) HWY_ATTR {
       const Real* logits = buffers_.logits(row, begin, length);
       const Real* weights = buffers_.weights(job, row, begin);
@@ -220,7 +238,7 @@ class RowPasses {
     });
   }
 
-  void write_target_gradient(const Job<Real>& job, const Tile<Real>& tile, const Row& row,
+  void write_target_gradient(const LossJob<Real>& job, const LossTile<Real>& tile, const Row& row,
                              int64_t count) {
     const CrossEntropyRules<Real> rules = job.rules;
     const Real max = tile.stats.max[row.position()];

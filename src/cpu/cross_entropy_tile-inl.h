@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/row_stats-inl.h"
+#include "cpu/schedule-inl.h"
 #include "math/cross_entropy.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,56 +18,46 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 
 using Problem = CrossEntropyProblem;
 
-// What every tile of one call shares.
-template <class Real>
-struct Job {
-  Problem problem;
-  CrossEntropyRules<Real> rules;
-  const Real* weights;  // Dense, from the logits' first class on, or null for all ones.
-  double gradient_scale;
-  bool stream;
-  // Whether the first pass keeps its exponentials, so that the gradient only has to scale them.
-  bool keeps_powers;
-  int64_t tile_size;
-};
-
-// Positions of a tile that lie one stride apart in every tensor.
-struct Run {
-  int64_t at;
-  int64_t length;
-  Offsets<Problem::kOperands> offsets;
-};
-
-// In place of a class in Tile::ids.
+// In place of a class in LossTile::ids.
 inline constexpr int64_t kIgnored = -1;
 inline constexpr int64_t kBad = -2;
 inline constexpr int64_t kSoft = -3;
 inline constexpr int64_t kInAnotherSlice = -4;
 
 template <class Real>
-struct Tile {
-  PanelStats<Real> stats;
+struct LossTile : RowsTile<Real> {
   // 1 if the position counts, 0 if it is ignored and NaN if its id is bad.
-  Real counts[kPanelPositions];
-  Real target_weight[kPanelPositions];
-  Real target_key[kPanelPositions];
-  Real cap_derivative[kPanelPositions];
-  Real log_sum[kPanelPositions];
-  Real loss[kPanelPositions];
-  Real upstream[kPanelPositions];
-  Real exp_factor[kPanelPositions];
-  Real at_target[kPanelPositions];
-  int64_t ids[kPanelPositions];
-  Run run_list[kPanelPositions];
-  int64_t num_runs;
-  int64_t first;
-  int64_t size;
-  Real* kept;  // Workspace for the exponentials of long rows.
-
-  std::span<const Run> runs() const { return {run_list, static_cast<size_t>(num_runs)}; }
+  Real counts[kTilePositions];
+  Real target_weight[kTilePositions];
+  Real target_key[kTilePositions];
+  Real cap_derivative[kTilePositions];
+  Real log_sum[kTilePositions];
+  Real loss[kTilePositions];
+  Real upstream[kTilePositions];
+  Real exp_factor[kTilePositions];
+  Real at_target[kTilePositions];
+  int64_t ids[kTilePositions];
 
   HWY_INLINE PositionFacts<Real> facts(int64_t p) const {
-    return {stats.at(p), log_sum[p], target_key[p], target_weight[p]};
+    return {this->stats.at(p), log_sum[p], target_key[p], target_weight[p]};
+  }
+};
+
+// Cross-entropy's side of a Schedule.
+template <class Real>
+struct LossJob : RowsJob {
+  using Tile = LossTile<Real>;
+
+  Problem problem;
+  CrossEntropyRules<Real> rules;
+  const Real* weights;  // Dense, from the logits' first class on, or null for all ones.
+  double gradient_scale;
+  LossTotals* totals;  // Of each tile.
+
+  bool open(int64_t index, Tile& tile) const;
+  void finish(int64_t index, Tile& tile) const;
+  static auto merger() {
+    return [](const TwoParts<double>& parts, double decay) { return parts.merged(decay); };
   }
 };
 
@@ -109,25 +99,18 @@ int64_t read_ids(const Id* HWY_RESTRICT from, int64_t stride, int64_t count, IdR
 }
 
 template <class Real>
-void report_first_bad_id(const Problem& problem, const Tile<Real>& tile) {
+void report_first_bad_id(const Problem& problem, const LossTile<Real>& tile) {
   const int64_t position =
       tile.first + (std::find(tile.ids, tile.ids + tile.size, kBad) - tile.ids);
   const int64_t offset = problem.positions.offsets(position)[Problem::kTarget];
   problem.faults.report(position, load_integer(problem.target.data, problem.target.dtype, offset));
 }
 
-// Locates the tile and reads its targets. Returns its totals, but for the loss.
+// Returns the tile's totals, but for the loss.
 template <class Real>
-LossTotals open_tile(const Job<Real>& job, int64_t index, Tile<Real>& tile) {
+LossTotals read_targets(const LossJob<Real>& job, LossTile<Real>& tile) {
   const Problem& problem = job.problem;
-  tile.first = index * job.tile_size;
-  const int64_t size = std::min(job.tile_size, problem.positions.count - tile.first);
-  tile.size = size;
-  tile.num_runs = 0;
-  problem.positions.for_each_run(
-      tile.first, tile.first + size, [&](int64_t begin, int64_t length, const auto& offsets) {
-        tile.run_list[tile.num_runs++] = {begin - tile.first, length, offsets};
-      });
+  const int64_t size = tile.size;
   if (problem.is_soft()) {
     std::fill_n(tile.ids, size, kSoft);
     std::fill_n(tile.counts, size, Real{1});
@@ -164,7 +147,7 @@ LossTotals open_tile(const Job<Real>& job, int64_t index, Tile<Real>& tile) {
 
 // Calls `visit(field, offset)` for each of the tile's statistics that a call saves.
 template <class Real, class Visitor>
-void for_each_saved(const Problem& problem, Tile<Real>& tile, const Visitor& visit) {
+void for_each_saved(const Problem& problem, LossTile<Real>& tile, const Visitor& visit) {
   Real* const fields[kSliceStats] = {tile.stats.max, tile.stats.rest, tile.stats.mass,
                                      tile.stats.gap, tile.target_key};
   for (int64_t i = 0; i < (problem.is_slice() ? kSliceStats : kCrossEntropyStats); ++i) {
@@ -173,21 +156,21 @@ void for_each_saved(const Problem& problem, Tile<Real>& tile, const Visitor& vis
 }
 
 template <class Real>
-void load_saved_stats(const Problem& problem, Tile<Real>& tile) {
+void load_saved_stats(const Problem& problem, LossTile<Real>& tile) {
   for_each_saved(problem, tile, [&](Real* field, int64_t offset) {
     std::copy_n(static_cast<const Real*>(problem.stats_in) + offset, tile.size, field);
   });
 }
 
 template <class Real>
-void save_stats(const Problem& problem, Tile<Real>& tile) {
+void save_stats(const Problem& problem, LossTile<Real>& tile) {
   for_each_saved(problem, tile, [&](const Real* field, int64_t offset) {
     std::copy_n(field, tile.size, static_cast<Real*>(problem.stats_out) + offset);
   });
 }
 
 template <class Real>
-void read_target_logits(const Problem& problem, Tile<Real>& tile) {
+void read_target_logits(const Problem& problem, LossTile<Real>& tile) {
   visit_float(problem.logits.dtype, [&](auto type) HWY_ATTR {
     const int64_t class_stride = problem.logits.class_stride;
     for (const Run& run : tile.runs()) {
@@ -205,7 +188,7 @@ void read_target_logits(const Problem& problem, Tile<Real>& tile) {
 }
 
 template <class Real>
-void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
+void read_target_keys(const LossJob<Real>& job, LossTile<Real>& tile) {
   if (job.problem.is_soft()) {
     std::copy_n(tile.stats.max, tile.size, tile.target_key);
     return;
@@ -223,7 +206,7 @@ void read_target_keys(const Job<Real>& job, Tile<Real>& tile) {
 
 // Returns the sum of the tile's losses if the call reduces them.
 template <class Real>
-double write_losses(const Job<Real>& job, Tile<Real>& tile) {
+double write_losses(const LossJob<Real>& job, LossTile<Real>& tile) {
   const CrossEntropyRules<Real> rules = job.rules;
   for (int64_t p = 0, size = tile.size; p < size; ++p) {
     tile.loss[p] = weighted(tile.counts[p], rules.loss(tile.facts(p)));
@@ -237,7 +220,7 @@ double write_losses(const Job<Real>& job, Tile<Real>& tile) {
 }
 
 template <class Real>
-void read_upstream(const Job<Real>& job, Tile<Real>& tile) {
+void read_upstream(const LossJob<Real>& job, LossTile<Real>& tile) {
   const NumberSource& upstream = job.problem.upstream;
   const int64_t stride = job.problem.positions.inner_stride(Problem::kUpstream);
   for (const Run& run : tile.runs()) {
@@ -254,7 +237,7 @@ void read_upstream(const Job<Real>& job, Tile<Real>& tile) {
 }
 
 template <class Real>
-void find_gradient_factors(const Job<Real>& job, Tile<Real>& tile) {
+void find_gradient_factors(const LossJob<Real>& job, LossTile<Real>& tile) {
   const CrossEntropyRules<Real> rules = job.rules;
   const int64_t size = tile.size;
   read_upstream(job, tile);
@@ -275,7 +258,7 @@ void find_gradient_factors(const Job<Real>& job, Tile<Real>& tile) {
 // Once `tile.stats` covers whole rows: writes the results that each position has one of, and
 // prepares the gradient. Returns what write_losses does.
 template <class Real>
-double finish_tile(const Job<Real>& job, Tile<Real>& tile) {
+double finish_tile(const LossJob<Real>& job, LossTile<Real>& tile) {
   const Problem& problem = job.problem;
   const int64_t size = tile.size;
   if (problem.is_slice() && problem.stats_out != nullptr) {
@@ -291,6 +274,19 @@ double finish_tile(const Job<Real>& job, Tile<Real>& tile) {
   if (problem.stats_out != nullptr) save_stats(problem, tile);
   if (problem.wants_grads()) find_gradient_factors(job, tile);
   return problem.loss.data != nullptr ? write_losses(job, tile) : 0;
+}
+
+template <class Real>
+bool LossJob<Real>::open(int64_t index, Tile& tile) const {
+  tile.locate(problem.positions, index, tile_size);
+  totals[index] = read_targets(*this, tile);
+  if (problem.stats_in != nullptr) load_saved_stats(problem, tile);
+  return problem.stats_in == nullptr;
+}
+
+template <class Real>
+void LossJob<Real>::finish(int64_t index, Tile& tile) const {
+  totals[index].loss = finish_tile(*this, tile);
 }
 
 // What both kinds of scan do to one vector, be it of classes or of positions.

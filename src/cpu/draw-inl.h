@@ -120,11 +120,7 @@ class KeptWeights {
       sums[b] = 0;
       const float top = row.maxima[b];
       if (top < cut_.logit || (top - weigher_.max) * weigher_.rate < lightest_power_) continue;
-      for_each_side(
-          b * row.block, row.end_of(b), [&](int64_t at, int64_t count, float floor) HWY_ATTR {
-            sums[b] += filters_ ? block_weight<true>(row.values + at, count, weigher_, floor)
-                                : block_weight<false>(row.values + at, count, weigher_, floor);
-          });
+      sums[b] = weight_of(row.values, b * row.block, row.end_of(b));
     }
   }
 
@@ -134,6 +130,12 @@ class KeptWeights {
     int64_t b = 0;
     for (; target >= sums[b]; ++b) target -= sums[b];
     int64_t i = b * row.block;
+    constexpr int64_t kStep = 32;  // What block_weight takes in the time of a few single logits.
+    for (; i + kStep < row.end_of(b); i += kStep) {
+      const uint64_t weight = weight_of(row.values, i, i + kStep);
+      if (target < weight) break;
+      target -= weight;
+    }
     for (; i + 1 < row.end_of(b); ++i) {
       const uint64_t weight = cut_.keeps(row.values[i], i) ? weigher_(row.values[i]) : 0;
       if (target < weight) break;
@@ -147,8 +149,7 @@ class KeptWeights {
     const Weigher weigher = weigher_;
     const auto divisor = static_cast<float>(total);
     for_each_side(0, count, [&](int64_t at, int64_t length, float floor) HWY_ATTR {
-      Prefetcher idle{logits};
-      map_elements(logits + at, out + at, length, false, idle, [=](Vec<float> x) HWY_ATTR {
+      map_elements(logits + at, out + at, length, false, NoPrefetch(), [=](Vec<float> x) HWY_ATTR {
         Vec<float> weights[1] = {x};
         to_unrounded_weights<true>(weights, weigher, floor);
         return hn::Round(weights[0]) / splat(divisor);
@@ -157,6 +158,16 @@ class KeptWeights {
   }
 
  private:
+  // Of at most kMostAtOnce logits.
+  HWY_INLINE uint64_t weight_of(const float* logits, int64_t begin, int64_t end) const {
+    uint64_t sum = 0;
+    for_each_side(begin, end, [&](int64_t at, int64_t count, float floor) HWY_ATTR {
+      sum += filters_ ? block_weight<true>(logits + at, count, weigher_, floor)
+                      : block_weight<false>(logits + at, count, weigher_, floor);
+    });
+    return sum;
+  }
+
   // Calls `visit(begin, count, floor)` for the parts of a range up to and after the cut's last tie.
   template <class Visitor>
   HWY_INLINE void for_each_side(int64_t begin, int64_t end, const Visitor& visit) const {

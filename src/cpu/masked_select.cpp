@@ -10,6 +10,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/elements.h"
+#include "cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/masked_select.cpp"
@@ -44,21 +45,18 @@ HWY_INLINE uint64_t mask_word(const uint8_t* mask, int64_t stride, int64_t count
 // Calls `visit(word, count, offset in the masked tensor)` for the tile, kWord elements at a time.
 template <class Visitor>
 HWY_INLINE void for_each_word(const CountedMask& counted, int64_t tile, const Visitor& visit) {
-  const Layout<2>& layout = counted.layout;
   const uint8_t* const mask = counted.mask;
-  const int64_t mask_step = layout.inner_stride(kMask);
-  const int64_t step = layout.inner_stride(kMasked);
-  const int64_t end = std::min(layout.count, (tile + 1) * counted.tile_size);
-  for (int64_t at = tile * counted.tile_size; at < end;) {
-    const int64_t length = std::min(end - at, layout.inner_size() - at % layout.inner_size());
-    const Offsets<2> run = layout.offsets(at);
-    for (int64_t i = 0; i < length; i += kWord) {
-      const int64_t count = std::min(kWord, length - i);
-      visit(mask_word(mask + (run[kMask] + i * mask_step), mask_step, count), count,
-            run[kMasked] + i * step);
+  const int64_t begin = tile * counted.tile_size;
+  const int64_t end = std::min(counted.layout.count, begin + counted.tile_size);
+  for_each_rectangle(counted.layout, begin, end, [&](const Rectangle<2> piece) HWY_ATTR {
+    for (int64_t row = 0; row < piece.rows; ++row) {
+      for (int64_t i = 0; i < piece.length; i += kWord) {
+        const int64_t count = std::min(kWord, piece.length - i);
+        visit(mask_word(mask + piece.offset(kMask, row, i), piece.along[kMask], count), count,
+              piece.offset(kMasked, row, i));
+      }
     }
-    at += length;
-  }
+  });
 }
 
 // The part of the list that one tile fills or reads.

@@ -1,4 +1,4 @@
-// RowStats on vectors: along one dense row, or across the positions of a panel.
+// RowStats with vectors along dense rows.
 #if defined(LOGITKIT_CPU_ROW_STATS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_ROW_STATS_INL_H_
 #undef LOGITKIT_CPU_ROW_STATS_INL_H_
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/layout.h"
 #include "cpu/elementary-inl.h"
 #include "cpu/panel-inl.h"
 #include "math/row_stats.h"
@@ -177,7 +178,10 @@ HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Re
   total.end_group(before);
   ahead = local;
   const Real sum = sum_of_lanes(total.sum);
-  return kHoldsMax ? sum + static_cast<Real>(sum_of_lanes(total.ties) - 1) : sum;
+  if constexpr (!kHoldsMax) return sum;
+  // A block of -inf has no tie with its reference.
+  const auto ties = sum_of_lanes(total.ties);
+  return sum + static_cast<Real>(ties - (ties > 0 ? 1 : 0));
 }
 
 // Gathers a row's statistics block by block, in double so that no width loses accuracy.
@@ -187,20 +191,25 @@ class RowScanner {
   HWY_INLINE explicit RowScanner(const LogitMap<Real>& map)
       : exp_(map.slope_log2), slope_(map.slope) {}
 
-  // `count` is at least kShortestRow. `powers` receives exp(key - reference()) for each key.
+  // The first step for a block of at least kShortestRow keys, after which reference() is its own.
+  template <class T>
+  HWY_INLINE void look_at(const T* keys, int64_t count) {
+    const Real max = block_max(keys, count);
+    holds_max_ = max > stats_.max;
+    if (!holds_max_) return;
+    // Nothing but NaN or a spread target can be behind a maximum of -inf.
+    const bool first = stats_.max == -infinity<double>() && stats_.mass == 0;
+    if (!first) stats_ = seen_from<double>(max, stats_, slope_);
+    stats_.max = max;
+  }
+
+  // The second step. `powers` receives exp(key - reference()) for each key.
   template <class T, class Powers = std::nullptr_t, class Chore = NoChore>
   HWY_INLINE void add_block(const T* keys, int64_t count, Prefetcher& ahead,
                             Powers powers = kDiscard, Chore&& chore = {}) {
-    const Real max = block_max(keys, count);
-    if (max > stats_.max) {
-      // Nothing but NaN or a spread target can be behind a maximum of -inf.
-      const bool first = stats_.max == -infinity<double>() && stats_.mass == 0;
-      if (!first) stats_ = seen_from<double>(max, stats_, slope_);
-      stats_.max = max;
-      stats_.rest += block_rest<true>(keys, count, max, exp_, ahead, powers, chore);
-    } else {
-      stats_.rest += block_rest<false>(keys, count, reference(), exp_, ahead, powers, chore);
-    }
+    stats_.rest += holds_max_
+                       ? block_rest<true>(keys, count, reference(), exp_, ahead, powers, chore)
+                       : block_rest<false>(keys, count, reference(), exp_, ahead, powers, chore);
   }
 
   // The spread target's sums over the last block, taken against `reference`.
@@ -216,84 +225,39 @@ class RowScanner {
   Exp2<Real> exp_;
   double slope_;
   RowStats<double> stats_ = RowStats<double>::empty();
+  bool holds_max_ = false;
 };
 
-// RowStats of each position of a panel.
-template <class Real>
-struct PanelStats {
-  alignas(kCacheLine) Real max[kPanelPositions];
-  Real rest[kPanelPositions];
-  Real mass[kPanelPositions];
-  Real gap[kPanelPositions];
+// Whether a row is one block, so that its powers are all taken against its maximum.
+inline bool is_short_row(int64_t size) { return size < kLongestBlock; }
 
-  HWY_INLINE RowStats<Real> at(int64_t p) const { return {max[p], rest[p], mass[p], gap[p]}; }
-
-  HWY_INLINE void set(int64_t p, const RowStats<Real>& stats) {
-    max[p] = stats.max;
-    rest[p] = stats.rest;
-    mass[p] = stats.mass;
-    gap[p] = stats.gap;
-  }
-};
-
-template <class V, class Real = hn::TFromV<V>>
-HWY_INLINE V reference_keys(V max) {
-  return hn::IfThenZeroElse(hn::Eq(max, splat(-infinity<Real>())), max);
-}
-
-// Where the panel after this one will be read from, in bytes.
-struct NextPanel {
-  const void* base = nullptr;
-  int64_t position_stride = 0;
-  int64_t class_stride = 0;
-};
-
-// Fills in `max` and `rest`, and the panel `powers` with exp(key - max). Like all panel loops it
-// runs on to the end of the last vector.
-template <class Real, class Powers = std::nullptr_t>
-void panel_stats(const Real* keys, int64_t num_classes, int64_t num_positions,
-                 const LogitMap<Real>& map, NextPanel next, PanelStats<Real>& stats,
-                 Powers powers = kDiscard) {
-  constexpr int64_t kN = kLanes<Real>;
-  static_assert(kPanelPositions % (4 * kN) == 0);
-  // Four vectors at a time, since each maximum waits for the one before.
-  for (int64_t p = 0; p < num_positions; p += 4 * kN) {
-    auto low = load_pair(keys + p);
-    auto high = load_pair(keys + p + 2 * kN);
-    for (int64_t c = 1; c < num_classes; ++c) {
-      const Real* row = keys + c * kPanelPitch + p;
-      low = {hn::Max(low.first, load(row)), hn::Max(low.second, load(row + kN))};
-      high = {hn::Max(high.first, load(row + 2 * kN)), hn::Max(high.second, load(row + 3 * kN))};
-    }
-    store_pair<false>(low, stats.max + p);
-    store_pair<false>(high, stats.max + p + 2 * kN);
-  }
-  const Exp2<Real> exp(map.slope_log2);
-  for (int64_t p = 0; p < num_positions; p += 2 * kN) {
-    const auto max = load_pair(stats.max + p);
-    const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
-    ExpSum<Real, true> first;
-    ExpSum<Real, true> second;
-    for (int64_t c = 0, at = p; c < num_classes;) {
-      const Pair<Real> before{first.begin_group(), second.begin_group()};
-      for (const int64_t end = std::min(c + kGroupTerms, num_classes); c < end;
-           ++c, at += kPanelPitch) {
-        for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
-          prefetch(next.base,
-                   p * next.position_stride + c * next.class_stride + line * sizeof(Real));
-        }
-        const auto x = load_pair(keys + at);
-        const Pair<Real> power{first.add(x.first - reference.first, exp),
-                               second.add(x.second - reference.second, exp)};
-        if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+// Fills in `max` and `rest` for short rows, and `powers` unless its data is null. A row whose entry
+// in `counts` is not 1 is not read, and gets zeros. `counts` may be null.
+template <class T, class Real = RealOf<T>>
+HWY_NOINLINE void scan_short_rows(const Rows<const T> rows, int64_t num_rows, int64_t size,
+                                  const RealOf<T>* counts, Real rate, Real* HWY_RESTRICT max,
+                                  Real* HWY_RESTRICT rest, const Rows<Real> powers) {
+  const Exp2<Real> exp(rate);
+  const auto is_read = [=](int64_t i) { return counts == nullptr || counts[i] == 1; };
+  // A block's worth of maxima comes first, so that no sum waits for its own.
+  const int64_t group = ceil_div(kBlock, size);
+  const int64_t lead = 2 * group * rows.pitch * int64_t{sizeof(T)};
+  for (int64_t first = 0; first < num_rows; first += group) {
+    const int64_t end = std::min(first + group, num_rows);
+    for (int64_t i = first; i < end; ++i) max[i] = is_read(i) ? block_max(rows[i], size) : 0;
+    const auto sum_rows = [&](const auto& powers_of) HWY_ATTR __attribute__((always_inline)) {
+      for (int64_t i = first; i < end; ++i) {
+        Prefetcher ahead{rows[i], lead, 2};
+        rest[i] = is_read(i) ? block_rest<true>(rows[i], size, reference_key(max[i]), exp, ahead,
+                                                powers_of(i))
+                             : 0;
       }
-      first.end_group(before.first);
-      second.end_group(before.second);
-    }
-    const auto rest = [](const ExpSum<Real, true>& total) HWY_ATTR {
-      return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));
     };
-    store_pair<false>({rest(first), rest(second)}, stats.rest + p);
+    if (powers.data == nullptr) {
+      sum_rows([](int64_t /*i*/) { return kDiscard; });
+    } else {
+      sum_rows([=](int64_t i) { return powers[i]; });
+    }
   }
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "cpu/dispatch.h"
-#include "cpu/exact_arithmetic.h"
+#include "cpu/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/sample.cpp"

@@ -175,10 +175,11 @@ struct ScannedRow {
     return begin + find_first(values + begin, count - begin, max);
   }
 
+  // for_each_at_least, from element `begin` on.
   template <class Visitor>
-  HWY_INLINE bool visit_at_least(Real floor, const Visitor& visit) const {
-    return for_each_at_least(maxima, 0, blocks(), floor, [&](int64_t b) HWY_ATTR {
-      return for_each_at_least(values, b * block, end_of(b), floor, visit);
+  HWY_INLINE bool visit_at_least(int64_t begin, Real floor, const Visitor& visit) const {
+    return for_each_at_least(maxima, begin / block, blocks(), floor, [&](int64_t b) HWY_ATTR {
+      return for_each_at_least(values, std::max(begin, b * block), end_of(b), floor, visit);
     });
   }
 };
@@ -240,26 +241,58 @@ class Selector {
                      [](const Real*, int64_t size) { return static_cast<uint64_t>(size); });
   }
 
+  // Among the elements that are not NaN, of which there are at least k.
+  HWY_NOINLINE Threshold<Real> kth_largest_number(const Real* values, int64_t count, int64_t k) {
+    return kth_largest(spares_[1], keep<false>(values, count, infinity<Real>(), spares_[1]), k);
+  }
+
   // The k-th largest of the blocks' maxima is a floor for the row's k largest. Elements below
   // `lowest` are left out too. Gives nothing if the list would not be short.
   HWY_NOINLINE std::optional<Shortlist<Real>> shortlist(const ScannedRow<Real>& row, int64_t k,
                                                         Real lowest) {
     if (row.blocks() < k) return {};
-    const Real floor = std::max(kth_largest(row.maxima, row.blocks(), k).value, lowest);
-    int64_t listed = 0;
-    const bool fits = row.visit_at_least(floor, [&](int64_t i) HWY_ATTR {
-      if (listed == capacity_) return false;
-      listed_values_[listed] = row.values[i];
-      listed_indices_[listed++] = i;
-      return true;
-    });
-    if (!fits) return {};
-    return Shortlist<Real>{listed_values_, listed_indices_, listed};
+    Real floor = std::max(kth_largest(row.maxima, row.blocks(), k).value, lowest);
+    if (const auto list = list_from(row, k, floor, std::min(kUsualPerPick * k, capacity_))) {
+      return list;
+    }
+    // The largest elements crowd into few blocks, as in a rising row. Those around the maximum then
+    // give a higher floor.
+    const int64_t width = std::min(2 * k, row.count);
+    const int64_t first = std::clamp<int64_t>(row.first_max() - k, 0, row.count - width);
+    floor = std::max(floor, kth_largest(row.values + first, width, k).value);
+    return list_from(row, k, floor, capacity_);
   }
 
  private:
   // After these, the middle is taken among the bits, which ends within 64 rounds for any values.
   static constexpr int kArithmeticRounds = 16;
+
+  // In a row of no particular order, the blocks' floor lets fewer than this through for each of k.
+  static constexpr int64_t kUsualPerPick = 4;
+
+  // Ties go to the lowest index, so once k elements are listed only higher ones can matter.
+  HWY_NOINLINE std::optional<Shortlist<Real>> list_from(const ScannedRow<Real>& row, int64_t k,
+                                                        Real floor, int64_t most) {
+    int64_t listed = 0;
+    const auto list = [&](int64_t i) HWY_ATTR {
+      listed_values_[listed] = row.values[i];
+      listed_indices_[listed++] = i;
+    };
+    if (most < k) return {};
+    const bool is_complete = row.visit_at_least(0, floor, [&](int64_t i) HWY_ATTR {
+      list(i);
+      return listed < k;
+    }) || floor == infinity<Real>();
+    const Real above = value_of_key<Real>(order_key(floor) + 1);
+    const bool fits = is_complete || row.visit_at_least(listed_indices_[k - 1] + 1, above,
+                                                        [&](int64_t i) HWY_ATTR {
+                                                          if (listed == most) return false;
+                                                          list(i);
+                                                          return true;
+                                                        });
+    if (!fits) return {};
+    return Shortlist<Real>{listed_values_, listed_indices_, listed};
+  }
 
   struct Range {
     Real low;
@@ -307,7 +340,7 @@ class Selector {
     }
     for (; i < count; ++i) {
       to[kept] = values[i];
-      kept += (values[i] > pivot) == kAbove ? 1 : 0;
+      kept += (kAbove ? values[i] > pivot : values[i] <= pivot) ? 1 : 0;
     }
     return kept;
   }

@@ -140,6 +140,15 @@ template <class T>
 HWY_INLINE Vec<RealOf<T>> load(const T* from) {
   if constexpr (std::is_floating_point_v<T>) {
     return hn::LoadU(Tag<T>(), from);
+#if HWY_TARGET == HWY_AVX2
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    // One shuffle in place of a widening and a shift, which would compete with the exponentials.
+    const auto halves = hn::LoadDup128(Tag<uint32_t>(), reinterpret_cast<const uint32_t*>(from));
+    alignas(32) static constexpr uint32_t kUpper[] = {0x01008080, 0x03028080, 0x05048080,
+                                                      0x07068080, 0x09088080, 0x0B0A8080,
+                                                      0x0D0C8080, 0x0F0E8080};
+    return lanes_as<float>(hn::TableLookupBytesOr0(halves, hn::Load(Tag<uint32_t>(), kUpper)));
+#endif
   } else {
     return half::decode(T{}, hn::LoadU(half::Bits(), reinterpret_cast<const uint16_t*>(from)));
   }

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cpu/dispatch.h"
-#include "cpu/flush_to_zero.h"
+#include "cpu/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/token_logprobs.cpp"
@@ -60,13 +60,6 @@ class EntropyRows {
     return logits_;
   }
 
-  // Keeps a block ahead of a loop over Reals.
-  static Prefetcher prefetch_strip(const InStrip& strip) {
-    const int64_t size = dtype_size(strip.dtype);
-    return {static_cast<const char*>(strip.data) + strip.offset * size, kBlock * size,
-            strip.stride == 1 ? 2 * size / int64_t{sizeof(Real)} : 0};
-  }
-
   // Finite where the key is -inf, so that its product with a power of 0 is 0.
   static HWY_INLINE V bounded(V offset) {
     return at_least(offset, splat(std::numeric_limits<Real>::lowest()));
@@ -74,7 +67,7 @@ class EntropyRows {
 
   EntropyStats<Real> scan(const InStrip& row) {
     auto stats = EntropyStats<double>::empty();
-    Prefetcher ahead = prefetch_strip(row);
+    Prefetcher ahead = prefetch_strip<Real>(row, kBlock);
     const Cap<Real> cap(map_);
     for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
       const int64_t length = in_pairs(length_at(begin));

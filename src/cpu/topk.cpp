@@ -3,25 +3,27 @@
 
 #include <algorithm>
 
+#include "cpu/clear.h"
 #include "cpu/dispatch.h"
-#include "cpu/exact_arithmetic.h"
+#include "cpu/float_mode.h"
+#include "cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/topk.cpp"
 #include <hwy/foreach_target.h>
 
 #include "cpu/select-inl.h"
+#include "cpu/sort-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 namespace {
 
-// Up to this length a heap is faster than passes of vectors.
-constexpr int64_t kLongestHeapRow = 32;
-// What sorting costs for each of the k, counted in elements read.
+// Up to this length, ranking a whole row costs less than finding its k-th largest first.
+constexpr int64_t kLongestRankedRow = 48;
+// For the executor: what sorting costs for each of the k, and what a row costs beside that.
 constexpr int64_t kPickCost = 32;
-
-constexpr auto kAhead = [](const Ranked& a, const Ranked& b) { return a.is_ahead_of(b); };
+constexpr int64_t kRowCost = 64;
 
 // One worker's scratch memory, and the steps of a row.
 template <class Real>
@@ -30,87 +32,95 @@ class RowRanker {
   void prepare(Workspace& workspace, const TopkProblem& problem) {
     copy_ = workspace.take<Real>(problem.size);
     maxima_ = workspace.take<Real>(ScannedRow<Real>::most_blocks(problem.size));
-    picks_ = workspace.take<Ranked>(std::min(2 * problem.k, problem.size));
+    const int64_t most = std::min(std::max(2 * problem.k, kLongestRankedRow), problem.size);
+    picked_values_ = workspace.take<Real>(most + 1);
+    picked_indices_ = workspace.take<int64_t>(most + 1);
     selector_.prepare(workspace, problem.size);
+    sorter_.prepare(workspace, most);
   }
 
-  void run(const TopkProblem& problem, int64_t row) {
-    const auto at = problem.rows.offsets(row);
-    const InStrip input{problem.input.data, problem.input.dtype, at[TopkProblem::kInput],
-                        problem.input.stride};
-    const int64_t picked = pick(load_block(input, problem.size, copy_), problem.size, problem.k);
-    std::sort(picks_, picks_ + picked, kAhead);
-    for (int64_t place = 0; place < problem.k; ++place) {
-      problem.write(at, place, picks_[place].index);
+  void run(const TopkProblem& given, const Rectangle<TopkProblem::kOperands>& rows) {
+    const TopkProblem problem = given;  // So that no store can change it.
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      for (int64_t i = 0; i < rows.length; ++i) {
+        const auto at = rows.offsets(row, i);
+        const InStrip input{problem.input.data, problem.input.dtype, at[TopkProblem::kInput],
+                            problem.input.stride};
+        const auto picks = pick(load_block(input, problem.size, copy_), problem.size, problem.k);
+        const int64_t* order = sorter_.order_of(picks.values, picks.count);
+        for (int64_t place = 0; place < problem.k; ++place) {
+          const int64_t pick = order[place];
+          problem.write(at, place, picks.indices != nullptr ? picks.indices[pick] : pick);
+        }
+      }
     }
   }
 
  private:
-  // Puts the k largest, and at most k more, in `picks_`. Returns how many.
-  int64_t pick(const Real* values, int64_t count, int64_t k) {
-    if (count <= 2 * k) return pick_all({values, nullptr, count});
-    if (count <= kLongestHeapRow) return pick_by_heap(values, count, k);
+  // The k largest and not many more, in the row's order.
+  HWY_INLINE Shortlist<Real> pick(const Real* values, int64_t count, int64_t k) {
+    if (count <= std::max(2 * k, kLongestRankedRow)) return {values, nullptr, count};
+    return pick_from_long_row(values, count, k);
+  }
+
+  HWY_NOINLINE Shortlist<Real> pick_from_long_row(const Real* values, int64_t count, int64_t k) {
     const auto row = ScannedRow<Real>::of(values, count, k, maxima_);
-    if (std::isnan(row.max)) return pick_by_heap(values, count, k);
+    if (std::isnan(row.max)) return pick_with_nan(values, count, k);
     const Shortlist<Real> list = selector_.shortlist(row, k, -infinity<Real>())
                                      .value_or(Shortlist<Real>{values, nullptr, count});
-    if (list.count <= 2 * k) return pick_all(list);
+    if (list.count <= std::max(2 * k, kLongestRankedRow)) return list;
+    return pick_down_to(list, selector_.kth_largest(list.values, list.count, k), k, 0);
+  }
 
-    Threshold<Real> kth = selector_.kth_largest(list.values, list.count, k);
-    int64_t picked = 0;
+  // Adds to the `picked` so far, up to k: what is above `kth` and its missing ties.
+  Shortlist<Real> pick_down_to(const Shortlist<Real>& list, Threshold<Real> kth, int64_t k,
+                               int64_t picked) {
     for_each_at_least(list.values, 0, list.count, kth.value, [&](int64_t i) HWY_ATTR {
       if (list.values[i] == kth.value) {
         if (kth.missing == 0) return true;
         --kth.missing;
       }
-      picks_[picked++] = ranked(list, i);
+      picked_values_[picked] = list.values[i];
+      picked_indices_[picked++] = list.indices != nullptr ? list.indices[i] : i;
       return picked < k;
     });
-    return picked;
+    return {picked_values_, picked_indices_, picked};
   }
 
-  static Ranked ranked(const Shortlist<Real>& list, int64_t i) {
-    return {order_key(list.values[i]), list.indices != nullptr ? list.indices[i] : i};
-  }
-
-  int64_t pick_all(const Shortlist<Real>& list) {
-    for (int64_t i = 0; i < list.count; ++i) picks_[i] = ranked(list, i);
-    return list.count;
-  }
-
-  // Keys rank NaN too, which comparisons of vectors do not.
-  int64_t pick_by_heap(const Real* values, int64_t count, int64_t k) {
-    pick_all({values, nullptr, k});
-    std::make_heap(picks_, picks_ + k, kAhead);
-    for (int64_t i = k; i < count; ++i) {
-      const Ranked next{order_key(values[i]), i};
-      if (next.key <= picks_[0].key) continue;
-      std::pop_heap(picks_, picks_ + k, kAhead);
-      picks_[k - 1] = next;
-      std::push_heap(picks_, picks_ + k, kAhead);
+  // NaN comes first, so the rest are the largest of the numbers.
+  Shortlist<Real> pick_with_nan(const Real* values, int64_t count, int64_t k) {
+    int64_t nans = 0;
+    for (int64_t i = 0; i < count && nans < k; ++i) {
+      if (!std::isnan(values[i])) continue;
+      picked_values_[nans] = values[i];
+      picked_indices_[nans++] = i;
     }
-    return k;
+    if (nans == k) return {picked_values_, picked_indices_, k};
+    // There are more than 2 * k elements, so enough numbers are left. No comparison picks a NaN.
+    return pick_down_to({values, nullptr, count},
+                        selector_.kth_largest_number(values, count, k - nans), k, nans);
   }
 
   Real* copy_;
   Real* maxima_;
-  Ranked* picks_;
+  Real* picked_values_;
+  int64_t* picked_indices_;
   Selector<Real> selector_;
+  Sorter<Real> sorter_;
 };
 
 template <class Real>
 void rank_rows(Runtime& runtime, const TopkProblem& problem) {
-  const int64_t cost = problem.size + kPickCost * problem.k;
+  const int64_t cost = problem.size + kPickCost * problem.k + kRowCost;
   const int workers = runtime.executor.workers(problem.rows.count, cost);
   auto* rankers = runtime.workspace.take<RowRanker<Real>>(workers);
   for (int i = 0; i < workers; ++i) rankers[i].prepare(runtime.workspace, problem);
-  runtime.executor.for_each(problem.rows.count, cost,
-                            [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-                              const ExactArithmetic exact;
-                              for (int64_t row = begin; row < end; ++row) {
-                                rankers[worker].run(problem, row);
-                              }
-                            });
+  runtime.executor.for_each(
+      problem.rows.count, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+        const ExactArithmetic exact;
+        for_each_rectangle(problem.rows, begin, end,
+                           [&](const auto& rows) HWY_ATTR { rankers[worker].run(problem, rows); });
+      });
 }
 
 }  // namespace
@@ -131,18 +141,26 @@ void topk(Runtime& runtime, const TopkProblem& problem) {
 }
 
 void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem) {
-  const Layout<1>& whole = problem.whole_grad;
-  const int64_t stride = whole.inner_stride(0);
-  runtime.executor.for_each(whole.count, 1, [&](int64_t begin, int64_t end, int) {
-    visit_float(problem.grad.dtype, [&](auto zero) {
-      whole.for_each_run(begin, end, [&](int64_t, int64_t count, Offsets<1> at) {
-        auto* run = static_cast<decltype(zero)*>(problem.grad.data) + at[0];
-        for (int64_t i = 0; i < count; ++i) run[i * stride] = zero;
+  clear(runtime.executor, problem.grad.data, dtype_size(problem.grad.dtype), problem.whole_grad);
+  // A thread takes whole rows, so that even an index that is repeated causes no race. The picks of
+  // a row are those that share a place in the gradient.
+  const Layout<TopkBackwardProblem::kOperands>& picks = problem.picks;
+  if (picks.count == 0) return;
+  int64_t together = 1;
+  for (int64_t axis = picks.rank - 1, inner = 1; axis >= 0; --axis) {
+    inner *= picks.shape[axis];
+    if (picks.strides[axis][TopkBackwardProblem::kGrad] == 0) together = inner;
+  }
+  constexpr int64_t kScatterCost = 8;
+  runtime.executor.for_each(
+      picks.count / together, together * kScatterCost, [&](int64_t begin, int64_t end, int) {
+        const TopkBackwardProblem own = problem;  // So that no store can change it.
+        for_each_rectangle(picks, begin * together, end * together, [&](const auto piece) {
+          for (int64_t row = 0, pick = piece.index; row < piece.rows; ++row) {
+            for (int64_t i = 0; i < piece.length; ++i) own.scatter(pick++, piece.offsets(row, i));
+          }
+        });
       });
-    });
-  });
-  // On one thread, so that even an index that is repeated causes no race.
-  for (int64_t pick = 0; pick < problem.picks.count; ++pick) problem.scatter(pick);
 }
 
 }  // namespace logitkit::cpu

@@ -79,19 +79,41 @@ LK_HOST_DEVICE Real reference_key(Real max) {
 }
 
 // `part` as seen from a key at least as high that lies outside it: `rest` then counts every key.
+// `decay` is exp(-slope * drop).
 template <class Real>
-LK_HOST_DEVICE RowStats<Real> seen_from(Real max, const RowStats<Real>& part, Real slope) {
-  const Real drop = reference_key(max) - part.max;
-  return {max, (1 + part.rest) * std::exp(-slope * drop), part.mass,
-          part.gap + weighted(part.mass, drop)};
+LK_HOST_DEVICE RowStats<Real> decayed(Real max, const RowStats<Real>& part, Real drop, Real decay) {
+  return {max, (1 + part.rest) * decay, part.mass, part.gap + weighted(part.mass, drop)};
 }
 
 template <class Real>
+LK_HOST_DEVICE RowStats<Real> seen_from(Real max, const RowStats<Real>& part, Real slope) {
+  const Real drop = reference_key(max) - part.max;
+  return decayed(max, part, drop, std::exp(-slope * drop));
+}
+
+// Two parts of a row. Merging them takes one exponential, which the caller may do on vectors.
+template <class Real>
+struct TwoParts {
+  RowStats<Real> high;
+  RowStats<Real> low;
+
+  static LK_HOST_DEVICE TwoParts of(const RowStats<Real>& a, const RowStats<Real>& b) {
+    const bool b_leads = b.max > a.max;
+    return {b_leads ? b : a, b_leads ? a : b};
+  }
+
+  LK_HOST_DEVICE Real drop() const { return reference_key(high.max) - low.max; }
+
+  LK_HOST_DEVICE RowStats<Real> merged(Real decay) const {
+    const RowStats<Real> seen = decayed(high.max, low, drop(), decay);
+    return {high.max, high.rest + seen.rest, high.mass + seen.mass, high.gap + seen.gap};
+  }
+};
+
+template <class Real>
 LK_HOST_DEVICE RowStats<Real> merge(const RowStats<Real>& a, const RowStats<Real>& b, Real slope) {
-  const bool b_leads = b.max > a.max;
-  const RowStats<Real> high = b_leads ? b : a;
-  const RowStats<Real> low = seen_from(high.max, b_leads ? a : b, slope);
-  return {high.max, high.rest + low.rest, high.mass + low.mass, high.gap + low.gap};
+  const auto parts = TwoParts<Real>::of(a, b);
+  return parts.merged(std::exp(-slope * parts.drop()));
 }
 
 }  // namespace logitkit

@@ -37,8 +37,9 @@ struct TopkBackwardProblem {
   Layout<kOperands> picks;  // In the shape of `indices`; kGrad stays at the start of its row.
   FaultSink faults;
 
-  LK_HOST_DEVICE void scatter(int64_t pick) const {
-    const Offsets<kOperands> at = picks.offsets(pick);
+  LK_HOST_DEVICE void scatter(int64_t pick) const { scatter(pick, picks.offsets(pick)); }
+
+  LK_HOST_DEVICE void scatter(int64_t pick, const Offsets<kOperands>& at) const {
     const int64_t index = indices[at[kIndices]];
     if (index < 0 || index >= size) return faults.report(pick, index);
     copy_float(upstream, at[kUpstream], grad.data, at[kGrad] + index * grad.stride, grad.dtype);

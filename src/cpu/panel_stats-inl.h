@@ -1,0 +1,118 @@
+// RowStats with vectors across the positions of a panel.
+#if defined(LOGITKIT_CPU_PANEL_STATS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_PANEL_STATS_INL_H_
+#undef LOGITKIT_CPU_PANEL_STATS_INL_H_
+#else
+#define LOGITKIT_CPU_PANEL_STATS_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "cpu/row_stats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+
+// RowStats of each position of a panel.
+template <class Real>
+struct PanelStats {
+  alignas(kCacheLine) Real max[kTilePositions];
+  Real rest[kTilePositions];
+  Real mass[kTilePositions];
+  Real gap[kTilePositions];
+
+  HWY_INLINE RowStats<Real> at(int64_t p) const { return {max[p], rest[p], mass[p], gap[p]}; }
+
+  HWY_INLINE void set(int64_t p, const RowStats<Real>& stats) {
+    max[p] = stats.max;
+    rest[p] = stats.rest;
+    mass[p] = stats.mass;
+    gap[p] = stats.gap;
+  }
+
+  HWY_INLINE void clear_spread(int64_t size) {
+    std::fill_n(mass, size, Real{0});
+    std::fill_n(gap, size, Real{0});
+  }
+};
+
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V reference_keys(V max) {
+  return hn::IfThenZeroElse(hn::Eq(max, splat(-infinity<Real>())), max);
+}
+
+// Where the panel after this one will be read from, in bytes.
+struct NextPanel {
+  const void* base = nullptr;
+  int64_t position_stride = 0;
+  int64_t class_stride = 0;
+};
+
+// For the next span of a patch's tile, or else the first span of the next tile.
+template <int N>
+NextPanel next_panel(const Patch<const void>& patch, const Layout<N>& layout, bool is_last_span,
+                     int64_t lanes) {
+  const InStrip& classes = patch.classes;
+  const int64_t position = patch.tile.first + (is_last_span ? patch.tile.size : 0);
+  if (position == layout.count || patch.tile.num_runs > 2) return {classes.data};
+  const int64_t size = dtype_size(classes.dtype);
+  const int64_t offset = layout.offsets(position)[patch.operand] +
+                         (is_last_span ? 0 : classes.from(patch.num_classes).offset);
+  // Short rows lie side by side, so there the classes share out the rows of two vectors.
+  return {static_cast<const char*>(classes.data) + offset * size, patch.position_stride() * size,
+          classes.stride * size * (classes.stride == 1 ? 2 * lanes : 1)};
+}
+
+// Fills in `max` and `rest`, and the panel `powers` with exp(key - max). Like all panel loops it
+// runs on to the end of the last vector.
+template <class Real, class Powers = std::nullptr_t>
+void panel_stats(const Real* keys, int64_t num_classes, int64_t num_positions,
+                 const LogitMap<Real>& map, NextPanel next, PanelStats<Real>& stats,
+                 Powers powers = kDiscard) {
+  constexpr int64_t kN = kLanes<Real>;
+  static_assert(kTilePositions % (4 * kN) == 0);
+  // Four vectors at a time, since each maximum waits for the one before.
+  for (int64_t p = 0; p < num_positions; p += 4 * kN) {
+    auto low = load_pair(keys + p);
+    auto high = load_pair(keys + p + 2 * kN);
+    for (int64_t c = 1; c < num_classes; ++c) {
+      const Real* row = keys + c * kPanelPitch + p;
+      low = {hn::Max(low.first, load(row)), hn::Max(low.second, load(row + kN))};
+      high = {hn::Max(high.first, load(row + 2 * kN)), hn::Max(high.second, load(row + 3 * kN))};
+    }
+    store_pair<false>(low, stats.max + p);
+    store_pair<false>(high, stats.max + p + 2 * kN);
+  }
+  const Exp2<Real> exp(map.slope_log2);
+  for (int64_t p = 0; p < num_positions; p += 2 * kN) {
+    const auto max = load_pair(stats.max + p);
+    const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
+    ExpSum<Real, true> first;
+    ExpSum<Real, true> second;
+    for (int64_t c = 0, at = p; c < num_classes;) {
+      const Pair<Real> before{first.begin_group(), second.begin_group()};
+      for (const int64_t end = std::min(c + kGroupTerms, num_classes); c < end;
+           ++c, at += kPanelPitch) {
+        for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
+          prefetch(next.base,
+                   p * next.position_stride + c * next.class_stride + line * sizeof(Real));
+        }
+        const auto x = load_pair(keys + at);
+        const Pair<Real> power{first.add(x.first - reference.first, exp),
+                               second.add(x.second - reference.second, exp)};
+        if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+      }
+      first.end_group(before.first);
+      second.end_group(before.second);
+    }
+    const auto rest = [](const ExpSum<Real, true>& total) HWY_ATTR {
+      return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));
+    };
+    store_pair<false>({rest(first), rest(second)}, stats.rest + p);
+  }
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
