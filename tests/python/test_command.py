@@ -88,6 +88,7 @@ def test_loss_flags_are_the_options_and_leave_the_perplexity(run):
         ("a.NPY", npy(S[None])),
         ("a.npz", npz(npy(np.asfortranarray(S[None, None].astype(">f8"))))),
         ("a.safetensors", save({"x": S})),
+        ("a.safetensors", save({"x": S.astype(np.float64)})),
         ("a.json", json.dumps({"x": S.tolist()}).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -96,6 +97,11 @@ def test_logits_as_people_save_them(run, name, content):
     Path(name).write_bytes(content)
     assert run(f"loss {name} labels.npy --json")["loss"] == LOSS
     assert run(f"compare {name} logits.npy --json")["tensors"][0]["max_abs"] == 0
+
+
+def test_an_eight_bit_float_is_refused_by_name(run):
+    save_file({"x": S.astype(ml_dtypes.float8_e4m3fn)}, "a.safetensors")
+    assert "is F8_E4M3" in run("loss a.safetensors labels.npy", 2)
 
 
 def test_bfloat16_is_read_from_every_format(run):

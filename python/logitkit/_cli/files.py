@@ -177,7 +177,7 @@ def _open_safetensors(path: Path) -> Any:
 
 def _read_safetensor(file: Any, name: str) -> NumpyArray:
     dtype = file.get_slice(name).get_dtype()
-    if dtype.startswith(("F4", "F6", "F8")):
+    if dtype.startswith(("F4", "F6_", "F8_")):
         raise ValueError(f"is {dtype}, which logitkit does not compute with. Save it wider.")
     array: NumpyArray = file.get_tensor(name)
     return array
