@@ -1,11 +1,19 @@
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import logitkit as lk
+
+
+def pytest_collection_modifyitems(config, items):
+    """Large tests run only if -m names them. A default -m would be lost to any other choice."""
+    if "large" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
 
 
 def pytest_runtest_setup(item):
@@ -28,10 +36,24 @@ def default_settings():
 
 
 @pytest.fixture(scope="session")
-def oracle():
+def build():
+    default = Path(__file__).parents[2] / "build/release"
+    return Path(os.environ.get("LOGITKIT_BUILD_DIR", default)).resolve()
+
+
+@pytest.fixture(scope="session")
+def oracle(build):
     """The C++ tests' float64 implementations."""
-    build = os.environ.get("LOGITKIT_BUILD_DIR", Path(__file__).parents[2] / "build/release")
     return ctypes.CDLL(f"{build}/tests/liblogitkit_oracle.so")
+
+
+@pytest.fixture
+def lone_rank(tmp_path, monkeypatch):
+    """A process group that holds this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

@@ -1,27 +1,11 @@
-"""Threads, processes and imports."""
-
-import multiprocessing
-import os
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""Imports, and the choice of SIMD target and threads."""
 
 import numpy as np
 import pytest
 import torch
 
 import logitkit as lk
-
-
-def run_python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+from child_process import run_python
 
 
 @pytest.fixture(scope="module")
@@ -76,42 +60,3 @@ def test_results_have_the_same_bits_on_any_threads(batch):
         assert result_bytes(*map(torch.from_numpy, batch)) == expected
     with pytest.raises(lk.ValueError, match="is -1"):
         lk.set_num_threads(-1)
-
-
-def test_many_python_threads_may_call_at_once(batch):
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: result_bytes(*batch), range(16)))
-    assert results == [result_bytes(*batch)] * 16
-
-
-def test_deferred_checks_hold_for_their_own_thread_only():
-    raised = []
-
-    def other_thread():
-        with pytest.raises(IndexError) as caught:
-            lk.check_indices([9], 2)
-        raised.append(caught.value.value)
-
-    with lk.deferred_checks():
-        lk.check_indices([7], 2)
-        thread = threading.Thread(target=other_thread)
-        thread.start()
-        thread.join()
-    assert raised == [9]
-    with pytest.raises(IndexError, match="is 7"):
-        lk.check()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
-def test_a_forked_child_can_call_the_library(batch, kind):
-    lk.set_num_threads(2)
-    arguments = [kind(array) for array in batch]
-    expected = result_bytes(*arguments)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: os._exit(result_bytes(*arguments) != expected)
-    )
-    child.start()
-    child.join(120)
-    child.kill()
-    assert child.exitcode == 0
