@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
+import chart
 import logitkit as lk
 from harness import Settings
 
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--update", type=Path, help="rewrite this page's marked sections")
+    parser.add_argument("--update", type=Path, help="rewrite this page's tables, and the chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(families):
         parser.error(f"no such family: {', '.join(sorted(unknown))}")
@@ -67,6 +68,7 @@ def main() -> None:
                 section += f"{table.markdown()}\n"
         if arguments.update:
             replace_section(arguments.update, f"{arguments.device} {family}", section)
+            chart.update(arguments.update)
 
 
 def replace_section(page: Path, name: str, section: str) -> None:
