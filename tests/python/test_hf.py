@@ -5,16 +5,15 @@ import pickle
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import logitkit as lk
+from manual import ROOT, blocks
 
 transformers = pytest.importorskip("transformers")
 
-ROOT = Path(__file__).parents[2]
 SIZES = {
     "vocab_size": 97,
     "hidden_size": 16,
@@ -107,6 +106,35 @@ def test_patching_disturbs_nothing_else():
     assert state() == before and torch.equal(torch.get_rng_state(), generator)
     assert type(model.get_input_embeddings()) is torch.nn.Embedding
     assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def rwkv():
+    """From its seventh layer on, it rescales its weights for inference."""
+    torch.manual_seed(0)
+    config = transformers.RwkvConfig(vocab_size=97, hidden_size=16, num_hidden_layers=7)
+    return transformers.RwkvForCausalLM(config)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_patching_leaves_the_weights_of_a_model_that_rescales_them(training, has_run):
+    model = rwkv().train(training)
+    if has_run:
+        model(examples(1)["input_ids"])
+    before = copy.deepcopy(model.state_dict())
+    assert lk.hf.patch(model).fused
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_large_gradients_agree_relative_to_their_size():
+    # RWKV normalises an embedding of about 1e-4, whose gradient is therefore in the hundreds.
+    model, ids = rwkv(), examples(2)["input_ids"]
+    batch = {"input_ids": ids, "labels": ids}
+    assert lk.hf.patch(model).fused
+    ours, theirs = loss_and_grads(model, batch)[1], loss_and_grads(rwkv(), batch)[1]
+    assert theirs[0].abs().max() > 100
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max()
 
 
 @pytest.mark.parametrize(
@@ -231,17 +259,12 @@ def test_an_unusual_head_takes_the_unfused_loss(change, reason, afterwards):
     assert_same_training(model, original, examples(2))
 
 
-def test_a_sharded_head_takes_the_unfused_loss(tmp_path, monkeypatch):
+def test_a_sharded_head_takes_the_unfused_loss(lone_rank):
     from torch.distributed.fsdp import fully_shard
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        model = fully_shard(tiny(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-        assert "sharded" in lk.hf.patch(model).reason
-        torch.testing.assert_close(model(**examples(2)).loss, tiny()(**examples(2)).loss)
-    finally:
-        torch.distributed.destroy_process_group()
+    model = fully_shard(tiny(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+    assert "sharded" in lk.hf.patch(model).reason
+    torch.testing.assert_close(model(**examples(2)).loss, tiny()(**examples(2)).loss)
 
 
 class Adapter(torch.nn.Module):
@@ -348,9 +371,9 @@ def test_twenty_trainer_steps_and_their_metrics(kind, device, tmp_path):
 def test_the_manuals_recipe_gives_sft_trainers_metrics(tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     tokenizers = pytest.importorskip("tokenizers")
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    code = [block.code for block in blocks(ROOT / "docs/training.md", "python")]
     recipe = {}
-    exec(next(block for block in blocks if "SFTTrainer" in block), recipe)
+    exec(next(block for block in code if "SFTTrainer" in block), recipe)
     words = tokenizers.models.WordLevel({str(i): i for i in range(97)}, unk_token="3")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"

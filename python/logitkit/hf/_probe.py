@@ -86,6 +86,10 @@ def _run(model: Any, head_output: Callable[[], Tensor]) -> tuple[Tensor, Tensor]
     try:
         model.loss_function = record
         model.eval()  # So that no dropout draws from the caller's generator.
+        for module, _ in modes:
+            # RWKV rescales its weights in place when it runs in another mode than the last time.
+            if hasattr(module, "layers_are_rescaled"):
+                module.training = not module.layers_are_rescaled
         ids = torch.ones((1, _TOKENS), dtype=torch.int64, device=model.device)
         with torch.no_grad():
             loss = model(input_ids=ids, labels=ids, return_dict=True, use_cache=False).loss
