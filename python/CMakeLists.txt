@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE logitkit_objects ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE LOGITKIT_VERSION="${PROJECT_VERSION}")
 # Keeps our copy of the CUDA runtime apart from torch's.

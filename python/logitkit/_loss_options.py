@@ -23,13 +23,15 @@ class LossOptions(NamedTuple):
     def input_name(self) -> str:
         return "x" if self.op == "cross_entropy_loss" else "input"
 
-    def positions(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """`shape` without the class axis. C++ refuses an axis that is out of range."""
-        axis = (1 if self.dim is None else self.dim) % max(len(shape), 1)
-        return (*shape[:axis], *shape[axis + 1 :])
-
     def loss_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return self.positions(shape) if self.reduction == "none" else ()
+        return positions_of(shape, self.dim) if self.reduction == "none" else ()
+
+
+def positions_of(shape: Sequence[int], dim: int | None) -> tuple[int, ...]:
+    """`shape` without the class axis. C++ refuses an axis that is out of range."""
+    axis = (1 if dim is None else dim) % max(len(shape), 1)
+    sizes = tuple(shape)
+    return sizes[:axis] + sizes[axis + 1 :]
 
 
 def loss_options(
@@ -45,6 +47,16 @@ def loss_options(
     if not isinstance(reduction, str):
         why = f'is {reduction!r}, but must be "none", "mean" or "sum".'
         raise _errors.refusal(_errors.ValueError, op, "reduction", reduction, why)
+    # Every call comes here, so numbers of the usual types pass at once.
+    if (
+        type(label_smoothing) is type(logit_scale) is type(z_loss) is float
+        and type(ignore_index) is int
+        and -(1 << 63) <= ignore_index < 1 << 63
+        and dim is softcap is None
+    ):
+        return LossOptions(
+            op, None, ignore_index, reduction, label_smoothing, logit_scale, None, z_loss
+        )
     return LossOptions(
         op,
         None if dim is None else integer(op, "dim", dim, bits=32),

@@ -10,6 +10,8 @@ from logitkit import _errors
 
 
 def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
+    if type(value) is int and -(1 << 31) <= value < 1 << 31:
+        return value
     try:
         whole = value if isinstance(value, int) else operator.index(value)
     except TypeError:

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -126,6 +127,11 @@ void find_exchange_api(const Source& source) {
   }
 }
 
+bool is_host(const nb::dlpack::dltensor& tensor) {
+  return tensor.device.device_type == nb::device::cpu::value ||
+         tensor.device.device_type == nb::device::cuda_host::value;
+}
+
 Array read_tensor(const Source& source) {
   if (exchange_api == nullptr) find_exchange_api(source);
   nb::dlpack::dltensor tensor;
@@ -141,8 +147,7 @@ Array read_tensor(const Source& source) {
                                            : contiguous_strides(view.shape);
   if (tensor.device.device_type == nb::device::cuda::value) {
     view.device = Device::cuda(tensor.device.device_id);
-  } else if (tensor.device.device_type != nb::device::cpu::value &&
-             tensor.device.device_type != nb::device::cuda_host::value) {
+  } else if (!is_host(tensor)) {
     const std::string device = source.attribute("device");
     source.fail(device, text(" is on ", device, ", but logitkit serves cpu and cuda."));
   }
@@ -162,6 +167,22 @@ Array read_array(const char* op, const char* argument, nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(ndarray)) != 0
              ? read_numpy(source)
              : read_tensor(source);
+}
+
+std::optional<TensorMemory> find_memory(nb::handle tensor) {
+  if (exchange_api == nullptr) find_exchange_api({"logitkit", "input", tensor});
+  nb::dlpack::dltensor found;
+  if (exchange_api->describe(tensor.ptr(), &found) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  const bool is_empty = std::count(found.shape, found.shape + found.ndim, 0) > 0;
+  const bool is_served = is_host(found) || found.device.device_type == nb::device::cuda::value;
+  if (!is_served || (found.data == nullptr && !is_empty)) return {};
+  const uintptr_t address = reinterpret_cast<uintptr_t>(found.data) + found.byte_offset;
+  return TensorMemory{
+      .is_aligned = address % std::clamp(found.dtype.bits / 8, 1, 8) == 0,
+      .is_complex = found.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex)};
 }
 
 void* current_torch_stream(Device device) {

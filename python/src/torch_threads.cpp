@@ -4,6 +4,9 @@
 #include <pthread.h>
 
 #include <cstdint>
+#include <fstream>
+#include <sstream>
+#include <string>
 
 namespace logitkit::python {
 namespace {
@@ -15,7 +18,22 @@ struct TorchThreads {
   int32_t (*count)(uint32_t* out);
 };
 
-bool in_forked_child = false;
+// For a fork that came before this module was loaded. Linux keeps a flag for it, in the ninth field
+// of a process's status.
+bool was_forked() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  // The second field is the program's name, which may hold anything.
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
+bool in_forked_child = was_forked();
 const int kForkWatch = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
 
 const TorchThreads& torch_threads() {

@@ -29,8 +29,8 @@ constexpr int64_t kSearchedPerCost = 2;
 // What a row costs beside its elements, for the executor: searched alone, and in a panel.
 constexpr int64_t kRowCost = 160;
 constexpr int64_t kPanelRowCost = 16;
-// Below this length, turning rows into a panel costs less than a search for each.
-constexpr int64_t kShortestSearchedRow = 128;
+// Below this length, turning dense rows into a panel costs less than a search for each.
+constexpr int64_t kShortestSearchedBytes = 512;
 constexpr int64_t kFewestPanelRows = 16;
 
 // `first` is the index of the run's first element.
@@ -213,9 +213,12 @@ void search_panels(Runtime& runtime, const Problem& problem) {
 }  // namespace
 
 void search_tensor(Runtime& runtime, const Problem& problem) {
+  const bool turns_quickly =
+      problem.along.inner_stride(0) == 1 &&
+      problem.along.count * std::max(4, dtype_size(problem.dtype)) < kShortestSearchedBytes;
   // A panel pays only if its rows fill vectors.
   const bool across = problem.rows.count >= kFewestPanelRows &&
-                      (problem.along.count < kShortestSearchedRow ||
+                      (problem.along.count < kShortestRow || turns_quickly ||
                        (!problem.axis_is_inner && problem.rows.inner_size() >= kFewestPanelRows));
   visit_float(problem.dtype, [&](auto type) HWY_ATTR {
     if (across) return search_panels<RealOf<decltype(type)>>(runtime, problem);

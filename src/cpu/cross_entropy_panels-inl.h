@@ -24,7 +24,7 @@ class PanelPasses : public PanelCuts {
   void gather_stats(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
                     int64_t count, PanelStats<Real>& stats) {
     load_panels(job, tile, begin, count);
-    const Real* keys = job.rules.map.has_cap() ? write_keys(job, tile, count) : logits_;
+    const Real* keys = keys_of(job, tile, count);
     const NextPanel next = panel_after(job, tile, begin, count);
     if (job.keeps_powers) {
       panel_stats(keys, count, tile.size, job.rules.map, next, stats, +result_);
@@ -73,14 +73,10 @@ class PanelPasses : public PanelCuts {
                       job.problem.positions, begin + count == job.num_classes, kN);
   }
 
-  const Real* write_keys(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t count) {
-    const VectorRules<Real> rules(job.rules);
-    for (int64_t row = 0; row < count * kPanelPitch; row += kPanelPitch) {
-      for (int64_t p = 0; p < tile.size; p += kN) {
-        store(rules.key(load(logits_ + row + p)), result_ + row + p);
-      }
-    }
-    return result_;
+  // Without a cap these are the logits, and with one they are in `result_`.
+  const Real* keys_of(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t count) {
+    if (!job.rules.map.has_cap()) return logits_;
+    return cap_panel(+logits_, count, tile.size, job.rules.map, +result_);
   }
 
   static HWY_INLINE Real weight_of(const LossJob<Real>& job, int64_t c) {
@@ -149,24 +145,18 @@ class PanelPasses : public PanelCuts {
         return at.exp_factor * load(result_ + c * kPanelPitch + p);
       });
     }
-    const int64_t size = tile.size;
-    for (int64_t p = 0; p < size; ++p) {
-      // A target outside the span goes to the spare row after it, which spares a branch.
-      const auto c = std::min<uint64_t>(tile.ids[p] - begin, count);
-      result_[c * kPanelPitch + p] = tile.at_target[p];
-    }
+    place_targets(tile.ids, tile.at_target, tile.size, begin, count, +result_);
   }
 
   void find_target_gradients(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
                              int64_t count) {
     const CrossEntropyRules<Real> rules = job.rules;
-    write_keys(job, tile, count);
+    const Real* keys = keys_of(job, tile, count);
     for (int64_t c = 0; c < count; ++c) {
-      Real* HWY_RESTRICT keys = result_ + c * kPanelPitch;
       const Real weight = weight_of(job, begin + c);
-      for (int64_t p = 0, size = tile.size; p < size; ++p) {
-        keys[p] = rules.target_gradient(tile.stats.max[p], tile.log_sum[p], keys[p], weight,
-                                        tile.upstream[p]);
+      for (int64_t p = 0, size = tile.size, i = c * kPanelPitch; p < size; ++p, ++i) {
+        result_[i] = rules.target_gradient(tile.stats.max[p], tile.log_sum[p], keys[i], weight,
+                                           tile.upstream[p]);
       }
     }
   }

@@ -317,8 +317,6 @@ class VectorRules {
     return hn::MulAdd(mass, hn::IfThenZeroElse(hn::Eq(mass, splat(Real{0})), below_max), gap);
   }
 
-  HWY_INLINE V key(V logit) const { return has_cap_ ? cap_(logit).key : logit; }
-
   // `power` is exp(key - max).
   static HWY_INLINE V gradient_from_power(V power, V mass, const Factors& at) {
     return hn::NegMulAdd(at.upstream, mass, at.exp_factor * power);

@@ -1,16 +1,15 @@
 // The gradient of a lookup on the CPU. Each element of it is summed by one thread, in an order that
-// only the ids decide. Rows are summed after sorting the ids, so that each is written once. Single
-// elements are added where they fall.
+// only the ids decide. Rows are summed after sorting the ids, so that each is written once.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <span>
 #include <utility>
 
-#include "cpu/clear.h"
 #include "cpu/dispatch.h"
 #include "cpu/lookup.h"
-#include "cpu/walk.h"
+#include "cpu/lookup_elements.h"
+#include "cpu/lookup_terms.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/lookup_backward.cpp"
@@ -172,10 +171,6 @@ void sum_rows(const LookupBackwardProblem& problem, std::span<const Term> terms,
               [&](auto type) HWY_ATTR { sum_rows_of<decltype(type)>(problem, terms, begin, end); });
 }
 
-void narrow_sums(const float* sums, int64_t count, void* grad, DType dtype, int64_t stride) {
-  store_block(sums, count, {grad, dtype, 0, stride});
-}
-
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -187,63 +182,9 @@ using Problem = LookupBackwardProblem;
 
 // Narrower rows are quicker to add where they fall than to sort.
 constexpr int64_t kNarrowestSortedRow = 8;
-// Neighbouring columns that are walked together, so that each cache line is visited once.
-constexpr int64_t kColumnsInTile = 32;
-// Short lines are walked together too, as many as have this many places and terms.
-constexpr int64_t kTileElements = 2048;
 constexpr int kDigitBits = 11;
-// For the executor: a single term, and a row beside its elements.
-constexpr int64_t kTermCost = 4;
+// What a row costs beside its elements, for the executor.
 constexpr int64_t kRowCost = 64;
-
-__attribute__((noinline, cold)) void refuse(const IdAxis& axis, int64_t position, int64_t id) {
-  axis.report(position, id);
-}
-
-// Calls `visit(line, place, upstream offset)` for the terms of `count` neighbouring lines, each
-// line's in the list's order, leaving out bad ids and padding.
-template <class Id, class Visitor>
-__attribute__((noinline, flatten)) void for_each_term(const Problem& problem, Offsets<4> first,
-                                                      int64_t count, Visitor visit) {
-  const Layout<4>& lines = problem.lines;
-  const auto* const ids = static_cast<const Id*>(problem.axis.ids);
-  const int64_t size = problem.axis.size();
-  const int64_t wrap = problem.axis.wrap;
-  const int64_t padding = problem.padding;
-  const auto across = bits_as<Offsets<4>>(lines.strides[lines.rank - 1]);
-  for_each_rectangle(problem.list, 0, problem.list.count, [&](const Rectangle<4> list) {
-    for (int64_t row = 0; row < list.rows; ++row) {
-      const auto offset = [&](int operand, int64_t i, int64_t line) {
-        return first[operand] + list.offset(operand, row, i) + line * across[operand];
-      };
-      // Visits the term for lines [line, end), which share its id.
-      const auto take = [&](int64_t i, int64_t line, int64_t end) {
-        const auto id = static_cast<int64_t>(ids[offset(kIds, i, line)]);
-        const int64_t place = IdAxis::place_of(id, size, wrap);
-        if (place < 0) {
-          refuse(problem.axis, offset(kPosition, i, line), id);
-        } else if (place != padding) {
-          for (; line < end; ++line) visit(line, place, offset(kResult, i, line));
-        }
-      };
-      if (count == 1) {
-        for (int64_t i = 0; i < list.length; ++i) take(i, 0, 1);
-      } else if (across[kIds] == 0) {
-        for (int64_t i = 0; i < list.length; ++i) take(i, 0, count);
-      } else {
-        for (int64_t i = 0; i < list.length; ++i) {
-          for (int64_t line = 0; line < count; ++line) take(i, line, line + 1);
-        }
-      }
-    }
-  });
-}
-
-template <class Visitor>
-void for_each_term(const Problem& problem, const Offsets<4>& first, int64_t count, Visitor visit) {
-  visit_integer(problem.axis.dtype,
-                [&](auto type) { for_each_term<decltype(type)>(problem, first, count, visit); });
-}
 
 // A radix sort, which keeps the terms of one place in the list's order.
 std::span<const Term> sorted_terms(Workspace& workspace, const Problem& problem) {
@@ -279,118 +220,6 @@ void sum_sorted_rows(Runtime& runtime, const Problem& problem) {
       items, cost, [&](int64_t begin, int64_t end, int) { sum(problem, terms, begin, end); });
 }
 
-// Whether neighbouring lines lie closer together in the gradient than neighbouring places.
-bool lines_are_columns(const Problem& problem) {
-  return problem.axis.size() == 1 || std::abs(problem.lines.inner_stride(kTable)) <
-                                         std::abs(problem.axis.places.inner_stride(0));
-}
-
-// Adds the terms of neighbouring lines where they fall.
-template <class T>
-class LineAdder {
- public:
-  LineAdder(const Problem& problem, SimdTarget target)
-      : problem_(problem),
-        places_(problem.axis.size()),
-        line_step_(problem.lines.inner_stride(kTable)),
-        place_step_(problem.axis.places.rank == 1 ? problem.axis.places.inner_stride(0) : 0),
-        narrow_(LK_SIMD_KERNEL(target, narrow_sums)) {
-    const int64_t short_lines = kTileElements / (places_ + problem.list.count);
-    const bool columns = lines_are_columns(problem);
-    tile_ = columns ? std::max(kColumnsInTile, short_lines) : short_lines;
-    tile_ = tile_ < kFewestLines && !columns ? 1 : std::min(tile_, problem.lines.inner_size());
-    is_packed_ = places_ == 1 ? line_step_ == 1 : place_step_ == 1 && line_step_ == places_;
-    const bool covers = problem.lines.count * places_ == problem.whole_grad.count;
-    writes_whole_ = covers && problem.lines.count > 1 && (place_step_ != 0 || places_ == 1) &&
-                    (kIsHalf ? places_ <= kPlacesPerTerm * problem.list.count : is_packed_);
-  }
-
-  int64_t tile() const { return tile_; }
-  // Whether `add` writes every element, while it is in the cache. If not, they must be cleared.
-  bool writes_whole() const { return writes_whole_; }
-  // Half-precision sums are kept in float.
-  int64_t sums_size() const { return kIsHalf ? places_ * tile_ : 0; }
-
-  void add(const Offsets<4>& first, int64_t count, float* sums) const {
-    const auto* const upstream = static_cast<const T*>(problem_.upstream);
-    T* const origin = static_cast<T*>(problem_.grad) + first[kTable];
-    const auto grad = [origin, line_step = line_step_, place_step = place_step_,
-                       &places = problem_.axis.places](int64_t line, int64_t place) -> T& {
-      return origin[line * line_step +
-                    (place_step != 0 ? place * place_step : places.offsets(place)[0])];
-    };
-    const auto sum = [sums, places = places_](int64_t line, int64_t place) -> float& {
-      return sums[line * places + place];
-    };
-    const auto visit = [&](auto visitor) { for_each_term(problem_, first, count, visitor); };
-    if constexpr (!kIsHalf) {
-      if (writes_whole_) std::memset(origin, 0, count * places_ * sizeof(T));
-      visit([=](int64_t line, int64_t place, int64_t at) { grad(line, place) += upstream[at]; });
-    } else if (writes_whole_) {
-      std::fill_n(sums, count * places_, 0.0F);
-      visit([=](int64_t line, int64_t place, int64_t at) {
-        sum(line, place) += widen(upstream[at]);
-      });
-      const int64_t together = is_packed_ ? count : 1;
-      for (int64_t line = 0; line < count; line += together) {
-        narrow_(&sum(line, 0), together * places_, &grad(line, 0), problem_.dtype,
-                is_packed_ ? 1 : place_step_);
-      }
-    } else {
-      // Only the places that occur are touched. The cleared gradient marks the sums that have
-      // begun, until the second pass overwrites it.
-      visit([=](int64_t line, int64_t place, int64_t at) {
-        const bool begun = std::exchange(grad(line, place).bits, 1) != 0;
-        sum(line, place) = (begun ? sum(line, place) : 0) + widen(upstream[at]);
-      });
-      visit([=](int64_t line, int64_t place, int64_t /*at*/) {
-        grad(line, place) = narrow<T>(sum(line, place));
-      });
-    }
-  }
-
- private:
-  static constexpr bool kIsHalf = !std::is_floating_point_v<T>;
-  // A loop across fewer lines would cost more than one along each.
-  static constexpr int64_t kFewestLines = 8;
-  // Up to here, rounding every sum on vectors costs less than finding those that occur.
-  static constexpr int64_t kPlacesPerTerm = 16;
-
-  const Problem& problem_;
-  int64_t places_;
-  int64_t line_step_;
-  int64_t place_step_;  // 0 if the places have several axes.
-  int64_t tile_;
-  bool is_packed_;
-  bool writes_whole_;
-  void (*narrow_)(const float*, int64_t, void*, DType, int64_t);
-};
-
-template <class T>
-void add_in_place(Runtime& runtime, const Problem& problem) {
-  const Layout<4>& lines = problem.lines;
-  const auto clear_grad = [&] {
-    clear(runtime.executor, problem.grad, sizeof(T), problem.whole_grad);
-  };
-  if (lines.count == 0 || problem.list.count == 0) return clear_grad();
-  const LineAdder<T> adder(problem, runtime.simd_target);
-  if (!adder.writes_whole()) clear_grad();
-  const int64_t tile = adder.tile();
-  const int64_t tiles = ceil_div(lines.count, tile);
-  const int64_t cost =
-      tile * (problem.list.count * kTermCost + (adder.writes_whole() ? problem.axis.size() : 0));
-  float* sums =
-      runtime.workspace.take<float>(adder.sums_size() * runtime.executor.workers(tiles, cost));
-  runtime.executor.for_each(tiles, cost, [&](int64_t begin, int64_t end, int worker) {
-    for (int64_t line = begin * tile; line < end * tile; line += tile) {
-      lines.for_each_run(line, std::min(line + tile, lines.count),
-                         [&](int64_t /*at*/, int64_t count, Offsets<4> first) {
-                           adder.add(first, count, sums + worker * adder.sums_size());
-                         });
-    }
-  });
-}
-
 }  // namespace
 
 void lookup_backward(Runtime& runtime, const LookupBackwardProblem& problem) {
@@ -398,7 +227,7 @@ void lookup_backward(Runtime& runtime, const LookupBackwardProblem& problem) {
       lines_are_columns(problem)) {
     return sum_sorted_rows(runtime, problem);
   }
-  visit_float(problem.dtype, [&](auto type) { add_in_place<decltype(type)>(runtime, problem); });
+  add_elements(runtime, problem);
 }
 
 }  // namespace logitkit::cpu

@@ -19,8 +19,10 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kPanelPitch = kTilePositions + 16;
 // Rows shorter than this cannot fill two of the widest vectors, and go through a panel.
 inline constexpr int64_t kShortestRow = 32;
-// The most classes that a panel holds.
-inline constexpr int64_t kLongestPanel = 160;
+// Classes in a panel: few enough for the L2 cache, and for sums in float to stay accurate.
+inline constexpr int64_t kPanelSpan = 128;
+// With a remainder that is too short to be a span of its own, and a spare line.
+inline constexpr int64_t kLongestPanel = kPanelSpan + kShortestRow;
 inline constexpr int64_t kPanelSize = kLongestPanel * kPanelPitch;
 
 // Whether vectors should run along rows of this size and stride. A small stride means that few

@@ -41,6 +41,29 @@ HWY_INLINE V reference_keys(V max) {
   return hn::IfThenZeroElse(hn::Eq(max, splat(-infinity<Real>())), max);
 }
 
+// Writes the keys of a panel of logits under a cap, and returns them.
+template <class Real>
+const Real* cap_panel(const Real* logits, int64_t num_classes, int64_t num_positions,
+                      const LogitMap<Real>& map, Real* keys) {
+  const Cap<Real> cap(map);
+  for (int64_t line = 0; line < num_classes * kPanelPitch; line += kPanelPitch) {
+    for (int64_t p = 0; p < num_positions; p += kLanes<Real>) {
+      store(cap(load(logits + line + p)).key, keys + line + p);
+    }
+  }
+  return keys;
+}
+
+// Puts each position's value at its class, in a panel of classes [begin, begin + count). Any other
+// class goes to the spare line after them, which spares a branch.
+template <class Real>
+HWY_INLINE void place_targets(const int64_t* classes, const Real* values, int64_t num_positions,
+                              int64_t begin, int64_t count, Real* panel) {
+  for (int64_t p = 0; p < num_positions; ++p) {
+    panel[std::min<uint64_t>(classes[p] - begin, count) * kPanelPitch + p] = values[p];
+  }
+}
+
 // Where the panel after this one will be read from, in bytes.
 struct NextPanel {
   const void* base = nullptr;

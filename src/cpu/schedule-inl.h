@@ -41,9 +41,7 @@ struct RowsTile : TilePositions {
 
 // How the passes that work on panels are cut.
 struct PanelCuts {
-  // Classes in a panel: few enough for the L2 cache, and for sums in float to stay accurate.
-  static constexpr int64_t kSpan = 128;
-  static_assert(Pieces::longest(kSpan) <= kLongestPanel);
+  static constexpr int64_t kSpan = kPanelSpan;
 
   static int64_t tile_size(int64_t /*num_classes*/) { return kTilePositions; }
 

@@ -1,5 +1,5 @@
 // Log-probabilities with entropy on the CPU. A thread takes a whole row, a block at a time, and
-// writes its gradient while the row is still in the cache.
+// writes its gradient while the row is still in the cache. Short or strided rows go through panels.
 #include "cpu/token_logprobs.h"
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 #define HWY_TARGET_INCLUDE "cpu/token_logprobs.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/row_stats-inl.h"
+#include "cpu/select-inl.h"
+#include "cpu/token_logprobs_panels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
@@ -20,14 +21,11 @@ namespace {
 template <class Real>
 class EntropyRows {
  public:
-  explicit EntropyRows(const TokenLogprobsProblem& problem)
+  EntropyRows(const TokenLogprobsProblem& problem, bool stream)
       : problem_(problem),
         tokens_(problem.tokens),
-        map_(LogitMap<Real>::of(tokens_.logit_scale, tokens_.softcap)) {
-    const int64_t bytes =
-        tokens_.positions.count * tokens_.num_classes * dtype_size(tokens_.logits.dtype);
-    stream_ = !tokens_.in_place() && bytes >= kSmallestStreamedOutput;
-  }
+        map_(LogitMap<Real>::of(tokens_.logit_scale, tokens_.softcap)),
+        stream_(stream) {}
 
   void run(int64_t index) {
     const TokenPosition<Real> at(problem_, index);
@@ -60,11 +58,6 @@ class EntropyRows {
     return logits_;
   }
 
-  // Finite where the key is -inf, so that its product with a power of 0 is 0.
-  static HWY_INLINE V bounded(V offset) {
-    return at_least(offset, splat(std::numeric_limits<Real>::lowest()));
-  }
-
   EntropyStats<Real> scan(const InStrip& row) {
     auto stats = EntropyStats<double>::empty();
     Prefetcher ahead = prefetch_strip<Real>(row, kBlock);
@@ -79,7 +72,7 @@ class EntropyRows {
       const Real max = block_max(keys, length);
       if (max > stats.max) {
         EntropyStats<double> block = block_sums<true>(keys, length, max, ahead);
-        block.argmax = begin + (std::find(keys, keys + length, max) - keys);
+        block.argmax = begin + find_first(keys, length, max);
         stats = merge<double>(stats, block, map_.slope);
       } else {
         const auto reference = static_cast<Real>(reference_key(stats.max));
@@ -140,9 +133,7 @@ class EntropyRows {
     const V constant = splat(gradient.constant);
     const V linear = splat(gradient.linear);
     const auto at_key = [&](V key) HWY_ATTR {
-      const V offset = bounded(key - reference);
-      const V power = exp(offset);
-      return hn::NegMulAdd(power * offset, linear, power * constant);
+      return entropy_gradient(key - reference, exp, constant, linear);
     };
     for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
       const int64_t length = length_at(begin);
@@ -168,18 +159,44 @@ class EntropyRows {
 };
 
 template <class Real>
-void run_rows(const TokenLogprobsProblem& problem, int64_t begin, int64_t end) {
-  const FlushToZero flush;
-  EntropyRows<Real> rows(problem);
-  for (int64_t index = begin; index < end; ++index) rows.run(index);
-  hwy::FlushStream();
+void run(Runtime& runtime, const TokenLogprobsProblem& problem) {
+  // What a position costs beside its logits, counted in logits.
+  constexpr int64_t kPositionCost = 200;
+  // Below this, a row's own sums and merges cost more than turning it.
+  constexpr int64_t kShortestEntropyRow = 128;
+  const CrossEntropyProblem& tokens = problem.tokens;
+  const int64_t count = problem.positions.count;
+  const int64_t cost = 2 * tokens.num_classes + kPositionCost;
+  const bool stream =
+      !tokens.in_place() && tokens.grad.data != nullptr &&
+      count * tokens.num_classes * dtype_size(tokens.logits.dtype) >= kSmallestStreamedOutput;
+  const auto share = [&](int64_t items, int64_t item_cost, const auto& function) HWY_ATTR {
+    runtime.executor.for_each(items, item_cost,
+                              [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+                                const FlushToZero flush;
+                                for (int64_t item = begin; item < end; ++item)
+                                  function(item, worker);
+                                hwy::FlushStream();
+                              });
+  };
+  if (tokens.num_classes >= kShortestEntropyRow &&
+      suits_rows(tokens.num_classes, tokens.logits.class_stride, tokens.classes_are_inner)) {
+    return share(count, cost, [&](int64_t index, int /*worker*/) HWY_ATTR {
+      EntropyRows<Real>(problem, stream).run(index);
+    });
+  }
+  const int64_t tiles = ceil_div(count, kTilePositions);
+  auto* panels = runtime.workspace.take<EntropyPanels<Real>>(
+      runtime.executor.workers(tiles, kTilePositions * cost));
+  share(tiles, kTilePositions * cost,
+        [&](int64_t tile, int worker) HWY_ATTR { panels[worker].run(problem, tile, stream); });
 }
 
 }  // namespace
 
-void entropy_rows(const TokenLogprobsProblem& problem, int64_t begin, int64_t end) {
-  const bool wide = problem.tokens.logits.dtype == DType::kFloat64;
-  (wide ? run_rows<double> : run_rows<float>)(problem, begin, end);
+void entropy_rows(Runtime& runtime, const TokenLogprobsProblem& problem) {
+  if (problem.tokens.logits.dtype == DType::kFloat64) return run<double>(runtime, problem);
+  run<float>(runtime, problem);
 }
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE
@@ -189,11 +206,7 @@ HWY_AFTER_NAMESPACE();
 namespace logitkit::cpu {
 
 void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem) {
-  // What a position costs beside its logits, counted in logits.
-  constexpr int64_t kPositionCost = 200;
-  const auto rows = LK_SIMD_KERNEL(runtime.simd_target, entropy_rows);
-  runtime.executor.for_each(problem.positions.count, problem.tokens.num_classes + kPositionCost,
-                            [&](int64_t begin, int64_t end, int) { rows(problem, begin, end); });
+  LK_SIMD_KERNEL(runtime.simd_target, entropy_rows)(runtime, problem);
 }
 
 }  // namespace logitkit::cpu

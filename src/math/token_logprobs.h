@@ -92,7 +92,7 @@ class TokenPosition {
     Real logprob = filler();
     Real entropy = filler();
     const Real rest = settled_rest(stats);
-    if (is_counted()) {
+    if (is_counted() && (tokens.loss.data != nullptr || problem_.entropy.data != nullptr)) {
       const Real log_sum = std::log1p(rest);
       logprob = -map.slope * below_max(stats, map) - log_sum;
       entropy = log_sum + map.slope * stats.moment / (1 + rest);

@@ -6,26 +6,20 @@ import torch
 from torch import Tensor
 
 from logitkit import _axis, _native
-from logitkit._torch import tensors, topk
+from logitkit._torch import operators, tensors, topk
 
 
 def search(input: Tensor, op: str, dim: int | None, keepdim: bool) -> Tensor:
-    input = tensors.checked(op, "input", input)
-    if tensors.can_call_directly(input, with_autograd=True):
-        return _run_search(input, op, dim, keepdim)
-    result: Tensor = _search(input.detach(), op, dim, keepdim)
+    result: Tensor = _search(tensors.checked(op, "input", input), op, dim, keepdim)
     return result
 
 
 def extreme(input: Tensor, op: str, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    input = tensors.checked(op, "input", input)
-    if tensors.can_call_directly(input):
-        return _run_extreme(input, op, dim, keepdim)
-    return topk.with_own_indices(*_extreme(input, op, dim, keepdim))
+    return topk.with_own_indices(*_extreme(tensors.checked(op, "input", input), op, dim, keepdim))
 
 
 def _search_output(input: Tensor, op: str, dim: int | None, keepdim: bool) -> Tensor:
-    return input.new_empty(_axis.reduced_shape(input.shape, dim, keepdim), dtype=torch.int64)
+    return tensors.empty(input, _axis.reduced_shape(input.shape, dim, keepdim), torch.int64)
 
 
 def _run_search(input: Tensor, op: str, dim: int | None, keepdim: bool) -> Tensor:
@@ -36,7 +30,7 @@ def _run_search(input: Tensor, op: str, dim: int | None, keepdim: bool) -> Tenso
 
 def _extreme_outputs(input: Tensor, op: str, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     indices = _search_output(input, op, dim, keepdim)
-    return input.new_empty(indices.shape), indices
+    return tensors.empty(input, indices.shape, input.dtype), indices
 
 
 def _run_extreme(input: Tensor, op: str, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -49,8 +43,10 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     topk.save_picks(ctx, inputs[0], output[1], inputs[2])
 
 
-_search = torch.library.custom_op("logitkit::search", _run_search, mutates_args=())
-_search.register_fake(_search_output)
-_extreme = torch.library.custom_op("logitkit::extreme", _run_extreme, mutates_args=())
-_extreme.register_fake(_extreme_outputs)
-_extreme.register_autograd(topk.differentiate, setup_context=_setup_context)
+_search = operators.define("search", _run_search, _search_output)
+_extreme = operators.define(
+    "extreme",
+    _run_extreme,
+    _extreme_outputs,
+    operators.Autograd(_setup_context, topk.differentiate),
+)

@@ -1,7 +1,7 @@
 """Cross-entropy for tensors: the registered operators and their autograd."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from logitkit import _arrays, _errors, _native
 from logitkit._arrays import ArrayLike
-from logitkit._loss_options import LossOptions
-from logitkit._torch import tensors
+from logitkit._loss_options import LossOptions, positions_of
+from logitkit._torch import gradient_memory, operators, tensors
 
 # Below this, computing a row's statistics again costs less than saving and loading them.
 _FEWEST_CLASSES_WITH_STATS = 32
@@ -41,15 +41,13 @@ def loss(
 ) -> Tensor:
     operands = accept(input, target, weight, normalizer, options)
     dtype = loss_dtype(input, options, out_dtype)
-    given = operands[:4]
-    if tensors.can_call_directly(*given):
+    if operators.can_call_directly(*operands):
         result = tensors.empty(input, options.loss_shape(input.shape), dtype)
         _call(operands, options, result)
         return result
     saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
-    if saves and tensors.can_call_directly(*given, with_autograd=True):
-        return cast(Tensor, _Eager.apply(*operands, dtype, options))
-    return cast(Tensor, _forward(*operands, dtype, saves, *options)[0])
+    result = _forward(*operands, dtype, saves, *options)[0]
+    return result
 
 
 def loss_and_grad(
@@ -67,7 +65,7 @@ def loss_and_grad(
     seed, factor = _tensor_or_number(options.op, "upstream", upstream, input)
     with torch.no_grad():
         grad = None if out is None else tensors.as_output(options.op, "out", out)
-        if not tensors.can_call_directly(*operands[:4], seed, grad):
+        if not operators.can_call_directly(*operands, seed, grad):
             grad = torch.empty_like(input) if grad is None else grad
             return _fused(*operands, dtype, seed, factor, grad, *options), grad
         grad = tensors.empty_like(input) if grad is None else grad
@@ -81,18 +79,13 @@ def accept(
     input: Tensor, target: ArrayLike, weight: ArrayLike, normalizer: ArrayLike, options: LossOptions
 ) -> _Operands:
     op = options.op
-    return _Operands(
-        tensors.checked(op, options.input_name, input),
-        tensors.as_tensor(op, "target", target, input, _arrays.as_ids),
-        None
-        if weight is None
-        else tensors.as_tensor(op, "weight", weight, input, _arrays.as_floats),
-        *(
-            (None, None)
-            if normalizer is None
-            else _tensor_or_number(op, "normalizer", normalizer, input)
-        ),
-    )
+    input = tensors.checked(op, options.input_name, input)
+    target = tensors.as_tensor(op, "target", target, input, _arrays.as_ids)
+    if weight is not None:
+        weight = tensors.as_tensor(op, "weight", weight, input, _arrays.as_floats)
+    if normalizer is None:
+        return _Operands(input, target, weight, None, None)
+    return _Operands(input, target, weight, *_tensor_or_number(op, "normalizer", normalizer, input))
 
 
 def refuse_constants_with_grad(operands: _Operands, op: str) -> None:
@@ -131,13 +124,13 @@ def _call(operands: tuple[Any, ...], options: tuple[Any, ...], *outputs: Any) ->
 
 
 def _forward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    input, _, _, _, _, dtype, saves, *rest = arguments
-    options = LossOptions(*rest)
-    positions = math.prod(options.positions(input.shape))
+    input, _, _, _, _, dtype, saves, _, dim, _, reduction = arguments[:11]
+    shape = positions_of(input.shape, dim)
+    positions = math.prod(shape)
     saves = saves and input.numel() >= positions * _FEWEST_CLASSES_WITH_STATS
     real = torch.float64 if input.dtype == torch.float64 else torch.float32
     stats = tensors.empty(input, (_native.cross_entropy_stats if saves else 0, positions), real)
-    return tensors.empty(input, options.loss_shape(input.shape), dtype), stats
+    return tensors.empty(input, shape if reduction == "none" else (), dtype), stats
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -146,18 +139,16 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return result, stats
 
 
-def _backward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
-    input, target, _, _, _, _, _, for_input, for_target, *_ = arguments
-    return (
-        tensors.empty_like(input) if for_input else input.new_empty(0),
-        tensors.empty_like(target) if for_target else input.new_empty(0),
-    )
+def _backward_outputs(*arguments: Any) -> list[Tensor]:
+    """The gradients of input and target, as far as they are wanted."""
+    pairs = zip(arguments[:2], arguments[7:9], strict=True)
+    return [gradient_memory.empty_like(tensor) for tensor, wanted in pairs if wanted]
 
 
-def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _run_backward(*arguments: Any) -> list[Tensor]:
     stats, upstream, for_input, for_target = arguments[5:9]
     grads = _backward_outputs(*arguments)
-    wanted = grads[0] if for_input else None, grads[1] if for_target else None
+    wanted = grads[0] if for_input else None, grads[-1] if for_target else None
     _call(arguments[:5], arguments[9:], None, stats if stats.shape[0] else None, upstream, *wanted)
     return grads
 
@@ -174,75 +165,47 @@ def _run_fused(*arguments: Any) -> Tensor:
     return result
 
 
-def _define(name: str, run: Any, fake: Any, middle: str, returns: str, *mutates: str) -> Any:
-    schema = f"({_OPERANDS}, {middle}, {OPTIONS}) -> {returns}"
-    operator = torch.library.custom_op(
-        f"logitkit::{name}", run, mutates_args=mutates, schema=schema
-    )
-    operator.register_fake(fake)
-    return operator
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    # The gradient is computed only in backward, when the loss scale is known: stored now, in
+    # float16, most of it would round to zero.
+    ctx.save_for_backward(*inputs[:4], output[1])
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    ctx.divisor, ctx.options = inputs[4], inputs[7:]
 
 
-_forward = _define(
+def _differentiate(ctx: Any, upstream: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    *operands, stats = ctx.saved_tensors
+    for_input, for_target, *others = ctx.needs_input_grad
+    rest = (None,) * len(others)
+    if upstream is None:
+        return None, None, *rest
+    grads = _backward(*operands, ctx.divisor, stats, upstream, for_input, for_target, *ctx.options)
+    return grads[0] if for_input else None, grads[-1] if for_target else None, *rest
+
+
+def _schema(middle: str, returns: str) -> str:
+    return f"({_OPERANDS}, {middle}, {OPTIONS}) -> {returns}"
+
+
+_forward = operators.define(
     "cross_entropy",
     _run_forward,
     _forward_outputs,
-    "ScalarType dtype, bool saves",
-    "(Tensor, Tensor)",
+    operators.Autograd(_save, _differentiate),
+    schema=_schema("ScalarType dtype, bool saves", "(Tensor, Tensor)"),
 )
-_backward = _define(
+_backward = operators.define(
     "cross_entropy_backward",
     _run_backward,
     _backward_outputs,
-    "Tensor stats, Tensor upstream, bool for_input, bool for_target",
-    "(Tensor, Tensor)",
+    operators.once_only("cross_entropy"),
+    schema=_schema("Tensor stats, Tensor upstream, bool for_input, bool for_target", "Tensor[]"),
 )
-_fused = _define(
+_fused = operators.register(
     "cross_entropy_with_grad",
     _run_fused,
     _fused_output,
-    "ScalarType dtype, Tensor? upstream, Scalar? factor, Tensor(a!) grad",
-    "Tensor",
-    "grad",
+    schema=_schema("ScalarType dtype, Tensor? upstream, Scalar? factor, Tensor(a!) grad", "Tensor"),
+    mutates=["grad"],
 )
-
-
-def _save(ctx: Any, operands: tuple[Any, ...], stats: Tensor, options: tuple[Any, ...]) -> None:
-    # The gradient is computed only in backward, when the loss scale is known: stored now, in
-    # float16, most of it would round to zero.
-    ctx.save_for_backward(*operands[:4], stats)
-    ctx.set_materialize_grads(False)
-    ctx.divisor, ctx.options = operands[4], options
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, inputs, output[1], inputs[7:])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    *operands, stats = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:2]
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if upstream is not None:
-        run = _run_backward if tensors.can_call_directly(*operands, upstream) else _backward
-        grads = run(*operands, ctx.divisor, stats, upstream, *wanted, *ctx.options)
-        results[:2] = [grad if wants else None for grad, wants in zip(grads, wanted, strict=True)]
-    return tuple(results)
-
-
-class _Eager(torch.autograd.Function):
-    """The forward operator and its autograd without the dispatcher, for plain tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *operands, dtype, options = arguments
-        result, stats = _run_forward(*operands, dtype, True, *options)
-        _save(ctx, arguments, stats, options)
-        return result
-
-    backward = staticmethod(_differentiate)
-
-
-_forward.register_autograd(_differentiate, setup_context=_setup_context)
-tensors.refuse_double_backward(_backward, "cross_entropy")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from logitkit import _arrays, _head, _native, _runtime
-from logitkit._torch import tensors
+from logitkit._torch import operators, tensors
 
 # Every operator on a head begins with these: the fields of Operands.
 SCHEMA = (
@@ -103,7 +103,7 @@ def for_extension(
 
 def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     """`grad * factor` in the dtype of `like`. It may overwrite `grad`."""
-    if not tensors.can_call_directly(grad, factor):
+    if not operators.can_call_directly(grad, factor):
         return (grad if factor is None else grad * factor).to(like.dtype)
     out = grad if grad.dtype == like.dtype else tensors.empty(grad, grad.shape, like.dtype)
     if factor is not None and grad.is_cuda:

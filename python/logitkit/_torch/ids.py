@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logitkit import _native
 from logitkit._arrays import ArrayLike, NumpyArray
-from logitkit._torch import gradient_memory, tensors
+from logitkit._torch import gradient_memory, operators, tensors
 
 
 def select(
@@ -29,8 +29,6 @@ def select(
     ids = tensors.as_tensor(op, ids_name, ids, table, convert)
     if op == "index" and ids.is_cpu and not table.is_cpu:
         ids = ids.to(table.device)  # As torch's own indexing does.
-    if tensors.can_call_directly(table, ids):
-        return getattr(_native, op)(table, ids, option, _empty)
     return _OPERATORS[op](table, ids, option)
 
 
@@ -69,28 +67,22 @@ def _define(op: str, shape: Callable[[Tensor, Tensor, Any], Sequence[int]]) -> A
         run_backward(grad, ids, option, upstream)
         return grad
 
-    forward_op = torch.library.custom_op(f"logitkit::{op}", forward, mutates_args=())
-    forward_op.register_fake(lambda table, *rest: table.new_empty(shape(table, *rest)))
-    backward_op = torch.library.custom_op(f"logitkit::{op}_backward", backward, mutates_args=())
-    backward_op.register_fake(_fake_grad)
+    def fake(table: Tensor, ids: Tensor, option: int | None) -> Tensor:
+        return table.new_empty(shape(table, ids, option))
+
+    backward_op = operators.define(f"{op}_backward", backward, _fake_grad, operators.once_only(op))
 
     def differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return (
-            backward_op(upstream, *ctx.saved_tensors, ctx.option, ctx.size, ctx.order),
-            None,
-            None,
-        )
+        return backward_op(upstream, *ctx.saved_tensors, *ctx.settings), None, None
 
-    forward_op.register_autograd(differentiate, setup_context=_save)
-    tensors.refuse_double_backward(backward_op, op)
-    return forward_op
+    return operators.define(op, forward, fake, operators.Autograd(_save, differentiate))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # The table itself is not kept: it may be freed, or changed in place, before backward.
-    table, ids, ctx.option = inputs
+    table, ids, option = inputs
     ctx.save_for_backward(ids)
-    ctx.size, ctx.order = list(table.shape), _axis_order(table)
+    ctx.settings = option, list(table.shape), _axis_order(table)
 
 
 def _axis_order(table: Tensor) -> list[int]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from logitkit import _native
 from logitkit._arrays import ArrayLike
 from logitkit._loss_options import LossOptions
-from logitkit._torch import cross_entropy, head, tensors
+from logitkit._torch import cross_entropy, head, operators, tensors
 
 
 class Request(NamedTuple):
@@ -51,7 +51,7 @@ Results = tuple[Tensor, ...]
 
 def loss(*arguments: Any) -> Results:
     request = forward_request(*arguments)
-    direct = tensors.can_call_directly(*request.head[:3], *request[1:4])
+    direct = operators.can_call_directly(*request.head[:3], *request[1:4])
     results: Results = run(request) if direct else _forward(*request.flat())
     return results
 
@@ -144,12 +144,14 @@ def differentiate(
     return tuple(grads)
 
 
-def _define(name: str) -> Any:
-    operator = torch.library.custom_op(
-        f"logitkit::{name}", lambda *flat: run(Request.of(flat)), mutates_args=(), schema=_SCHEMA
+def _register(name: str, autograd: operators.Autograd) -> Any:
+    return operators.register(
+        name,
+        lambda *flat: run(Request.of(flat)),
+        lambda *flat: _outputs(Request.of(flat)),
+        autograd,
+        schema=_SCHEMA,
     )
-    operator.register_fake(lambda *flat: _outputs(Request.of(flat)))
-    return operator
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
@@ -161,7 +163,5 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: Any) -> tuple[Tensor |
     return differentiate(ctx, upstream, lambda request: _backward(*request.flat()))
 
 
-_forward = _define("linear_cross_entropy")
-_backward = _define("linear_cross_entropy_backward")
-_forward.register_autograd(_differentiate, setup_context=_save)
-tensors.refuse_double_backward(_backward, "linear_cross_entropy")
+_forward = _register("linear_cross_entropy", operators.Autograd(_save, _differentiate))
+_backward = _register("linear_cross_entropy_backward", operators.once_only("linear_cross_entropy"))

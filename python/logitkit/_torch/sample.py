@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitkit import _axis, _native
 from logitkit._sample_settings import NUMBERS, SETTINGS, Convert, Filters, sample_settings
-from logitkit._torch import tensors
+from logitkit._torch import operators, tensors
 
 
 def sample(
@@ -20,7 +20,8 @@ def sample(
     num_top: int | None,
 ) -> list[Tensor]:
     logits = tensors.checked(op, "logits", logits)
-
+    if logits.requires_grad:
+        logits = logits.detach()
     placed = [logits]
 
     def place(op: str, name: str, value: Any, convert: Convert) -> Tensor:
@@ -31,11 +32,11 @@ def sample(
         seed = torch.randint(-(1 << 63), (1 << 63) - 1, (), device=logits.device)
         step = 0 if step is None else step
     settings = sample_settings(op, place, seed, step, filters)
-    if tensors.can_call_directly(*placed, with_autograd=True):
+    if operators.can_call_directly(*placed):
         return _run(op, logits, settings, flags, num_top)
     given = [one if isinstance(one, Tensor) else None for one in settings]
     numbers = [None if isinstance(one, Tensor) else one for one in settings[: len(NUMBERS)]]
-    results: list[Tensor] = _operator(op, logits.detach(), flags, num_top, *given, *numbers)
+    results: list[Tensor] = _operator(op, logits, flags, num_top, *given, *numbers)
     return results
 
 
@@ -47,16 +48,16 @@ def _outputs(op: str, logits: Tensor, num_top: int | None) -> list[Tensor]:
     if op == "sampling_probs":
         return [tensors.empty(logits, logits.shape, torch.float32)]
     rows = logits.shape[:-1]
-    tokens = logits.new_empty(rows, dtype=torch.int64)
+    tokens = tensors.empty(logits, rows, torch.int64)
     if num_top is None:
         return [tokens]
     top = _axis.topk_shape(logits.shape, num_top, -1)
     return [
         tokens,
-        logits.new_empty(rows, dtype=torch.int32),
-        logits.new_empty(rows, dtype=torch.float32),
-        logits.new_empty(top, dtype=torch.int64),
-        logits.new_empty(top, dtype=torch.float32),
+        tensors.empty(logits, rows, torch.int32),
+        tensors.empty(logits, rows, torch.float32),
+        tensors.empty(logits, top, torch.int64),
+        tensors.empty(logits, top, torch.float32),
     ]
 
 
@@ -82,10 +83,9 @@ def _run_operator(
 _SCHEMA = ", ".join(
     [f"Tensor? {name}" for name in SETTINGS] + [f"Scalar? one_{name}" for name in NUMBERS]
 )
-_operator = torch.library.custom_op(
-    "logitkit::sample",
+_operator = operators.register(
+    "sample",
     _run_operator,
-    mutates_args=(),
+    lambda op, logits, flags, num_top, *_: _outputs(op, logits, num_top),
     schema=f"(str op, Tensor logits, bool flags, SymInt? num_top, {_SCHEMA}) -> Tensor[]",
 )
-_operator.register_fake(lambda op, logits, flags, num_top, *_: _outputs(op, logits, num_top))

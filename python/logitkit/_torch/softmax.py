@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from logitkit import _axis, _native
-from logitkit._torch import tensors
+from logitkit._torch import gradient_memory, operators, tensors
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -16,16 +16,14 @@ def softmax(input: Tensor, op: str, dim: int, keepdim: bool | None) -> Tensor:
     # PyTorch's autocast runs these in float32 on a GPU, and leaves them alone on a CPU.
     if input.is_cuda and input.dtype in _HALVES and tensors.is_autocasting(input):
         input = input.float()
-    result: Tensor = (_run if tensors.can_call_directly(input) else _forward)(
-        input, op, dim, keepdim
-    )
+    result: Tensor = _forward(input, op, dim, keepdim)
     return result
 
 
 def _output(input: Tensor, op: str, dim: int, keepdim: bool | None) -> Tensor:
     if keepdim is None:
         return tensors.empty_like(input)
-    return input.new_empty(_axis.reduced_shape(input.shape, dim, keepdim))
+    return tensors.empty(input, _axis.reduced_shape(input.shape, dim, keepdim), input.dtype)
 
 
 def _run(input: Tensor, op: str, dim: int, keepdim: bool | None) -> Tensor:
@@ -35,7 +33,7 @@ def _run(input: Tensor, op: str, dim: int, keepdim: bool | None) -> Tensor:
 
 
 def _run_backward(input: Tensor, upstream: Tensor, op: str, dim: int) -> Tensor:
-    grad = tensors.empty_like(input)
+    grad = gradient_memory.empty_like(input)
     getattr(_native, op)(input, grad, dim, upstream)
     return grad
 
@@ -47,14 +45,15 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    (input,) = ctx.saved_tensors
-    run = _run_backward if tensors.can_call_directly(input, upstream) else _backward
-    return run(input, upstream, ctx.op, ctx.dim), None, None, None
+    return _backward(*ctx.saved_tensors, upstream, ctx.op, ctx.dim), None, None, None
 
 
-_forward = torch.library.custom_op("logitkit::softmax", _run, mutates_args=())
-_forward.register_fake(_output)
-_forward.register_autograd(_differentiate, setup_context=_setup_context)
-_backward = torch.library.custom_op("logitkit::softmax_backward", _run_backward, mutates_args=())
-_backward.register_fake(lambda input, *_: torch.empty_like(input))
-tensors.refuse_double_backward(_backward, "softmax, log_softmax or logsumexp")
+_forward = operators.define(
+    "softmax", _run, _output, operators.Autograd(_setup_context, _differentiate)
+)
+_backward = operators.define(
+    "softmax_backward",
+    _run_backward,
+    lambda input, *_: torch.empty_like(input),
+    operators.once_only("softmax, log_softmax or logsumexp"),
+)

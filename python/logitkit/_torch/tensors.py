@@ -1,7 +1,7 @@
 """Accepts and allocates torch tensors. torch.compile traces through the accepting half."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,23 +12,22 @@ from logitkit import _arrays, _errors, _native
 from logitkit._arrays import ArrayLike, NumpyArray
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Two huge pages: a smaller tensor need not contain a whole one.
 _SMALLEST_ADVISED_BYTES = 4 << 20
 
-# Looked up once, since every small call asks them.
-_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
-_is_tracing = torch._C._is_tracing
 
 
 def checked(op: str, name: str, tensor: Tensor) -> Tensor:
     """An input that C++ can read, which is a copy only if its memory is not aligned."""
+    if not is_compiling() and _native.is_readable(tensor):
+        return tensor
     dense(op, name, tensor)
     # Only a plain tensor has an address to look at.
-    if is_compiling() or type(tensor) not in _PLAIN_TYPES or _is_transforming():
+    if is_compiling() or type(tensor) not in PLAIN_TYPES or _is_transforming():
         return tensor
-    return aligned(tensor) if tensor.data_ptr() & 7 else tensor
+    return aligned(tensor)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -38,6 +37,8 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     """`tensor`, if it is dense memory on a device that we serve."""
+    if not is_compiling() and _native.is_readable(tensor):
+        return tensor
     if not (tensor.is_cpu or tensor.is_cuda):
         why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
         raise _errors.refusal(_errors.ValueError, op, name, str(tensor.device), why)
@@ -95,36 +96,16 @@ def is_autocasting(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
 
 
-def can_call_directly(*tensors: Tensor | None, with_autograd: bool = False) -> bool:
-    """Whether a call may skip torch's dispatcher, which costs several small calls' time.
-
-    The registered operator serves autograd, torch.compile, tracing and tensor subclasses. It also
-    resolves lazy negation, conjugation and zeros, which DLPack would drop. `with_autograd` says
-    that the caller records the gradient itself.
-    """
-    if is_compiling() or _dispatch_modes() or _is_transforming() or _is_tracing():
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or (tensor.requires_grad and not with_autograd and torch.is_grad_enabled())
-            or tensor.is_neg()
-            or tensor.is_conj()
-            or tensor._is_zerotensor()
-        ):
-            return False
-    return True
-
-
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A dense row-major output on the device of `like`."""
-    tensor = like.new_empty(shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
-    return _advised(tensor) if shape else tensor
+    # torch parses a size that is given by name in two thirds of the time.
+    tensor = like.new_empty(size=shape, dtype=dtype)
+    return advised(tensor) if shape else tensor
 
 
 def empty_like(like: Tensor) -> Tensor:
     """An output with the shape, dtype and order of axes of `like`."""
-    return _advised(torch.empty_like(like))
+    return advised(torch.empty_like(like))
 
 
 def workspace(size: int, device_index: int) -> Tensor:
@@ -132,16 +113,8 @@ def workspace(size: int, device_index: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device_index))
 
 
-def refuse_double_backward(operator: Any, op: str) -> None:
-    """Makes differentiating the backward `operator` of `op` an error."""
-
-    def backward(*_: Any) -> NoReturn:
-        raise RuntimeError(f"{op}: double backward is not supported.")
-
-    operator.register_autograd(backward)
-
-
-def _advised(tensor: Tensor) -> Tensor:
+def advised(tensor: Tensor) -> Tensor:
+    """A fresh dense tensor, on huge pages if it is large."""
     # A fake tensor has no memory, and perhaps symbolic sizes.
     if type(tensor) is Tensor and tensor.nbytes >= _SMALLEST_ADVISED_BYTES and tensor.is_cpu:
         _native.advise_huge_pages(tensor)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from logitkit import _arrays, _native
 from logitkit._arrays import ArrayLike
 from logitkit._token_logprobs import LogprobsOptions
-from logitkit._torch import head, tensors
+from logitkit._torch import gradient_memory, head, operators, tensors
 
 # Every operator ends with LogprobsOptions.
 _OPTIONS = "float temperature, float logit_scale, float? softcap, int ignore_index"
@@ -21,8 +20,8 @@ def logprobs(
     op = "token_logprobs"
     logits = tensors.checked(op, "logits", logits)
     ids = tensors.as_tensor(op, "ids", ids, logits, _arrays.as_ids)
-    run = _run if tensors.can_call_directly(logits, ids) else _forward
-    return run(logits, ids, entropy, *options)
+    results: tuple[Tensor, Tensor] = _forward(logits, ids, entropy, *options)
+    return results
 
 
 def linear_logprobs(
@@ -31,8 +30,8 @@ def linear_logprobs(
     op = "linear_token_logprobs"
     operands = head.operands(op, *arguments)
     ids = tensors.as_tensor(op, "ids", ids, operands.input, _arrays.as_ids)
-    run = _run_linear if tensors.can_call_directly(*operands[:3], ids) else _linear_forward
-    return run(*operands, ids, entropy, *options)
+    results: tuple[Tensor, Tensor] = _linear_forward(*operands, ids, entropy, *options)
+    return results
 
 
 def _results(rows: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
@@ -49,7 +48,7 @@ def _run(logits: Tensor, ids: Tensor, entropy: bool, *options: Any) -> tuple[Ten
 def _run_backward(
     logits: Tensor, ids: Tensor, of_logprobs: Tensor, of_entropy: Tensor, *options: Any
 ) -> Tensor:
-    grad = tensors.empty_like(logits)
+    grad = gradient_memory.empty_like(logits)
     _native.token_logprobs_backward(logits, ids, options, of_logprobs, of_entropy, grad)
     return grad
 
@@ -75,43 +74,6 @@ def _run_linear_backward(*arguments: Any) -> tuple[Tensor, ...]:
     operands = head.for_extension(head.Operands(*arguments[: head.SIZE]), grads, wanted)
     _native.linear_token_logprobs_backward(operands, ids, tuple(options), of_logprobs, of_entropy)
     return grads
-
-
-def _define(name: str, run: Any, fake: Any, arguments: str, returns: str) -> Any:
-    schema = f"({arguments}, {_OPTIONS}) -> {returns}"
-    operator = torch.library.custom_op(f"logitkit::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(fake)
-    return operator
-
-
-_forward = _define(
-    "token_logprobs",
-    _run,
-    lambda logits, _, entropy, *__: _results(logits, entropy),
-    "Tensor logits, Tensor ids, bool entropy",
-    "(Tensor, Tensor)",
-)
-_backward = _define(
-    "token_logprobs_backward",
-    _run_backward,
-    lambda logits, *_: tensors.empty_like(logits),
-    f"Tensor logits, Tensor ids, {_UPSTREAM}",
-    "Tensor",
-)
-_linear_forward = _define(
-    "linear_token_logprobs",
-    _run_linear,
-    lambda *arguments: _results(arguments[0], arguments[head.SIZE + 1]),
-    f"{head.SCHEMA}, Tensor ids, bool entropy",
-    "(Tensor, Tensor)",
-)
-_linear_backward = _define(
-    "linear_token_logprobs_backward",
-    _run_linear_backward,
-    _linear_grads,
-    f"{head.SCHEMA}, {head.WANTED}, Tensor ids, {_UPSTREAM}",
-    "(Tensor, Tensor, Tensor)",
-)
 
 
 def _prepare(ctx: Any, entropy: bool, output: tuple[Tensor, Tensor]) -> None:
@@ -152,7 +114,37 @@ def _differentiate_linear(ctx: Any, of_logprobs: Any, of_entropy: Any) -> tuple[
     return tuple(results)
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-_linear_forward.register_autograd(_differentiate_linear, setup_context=_save_linear)
-tensors.refuse_double_backward(_backward, "token_logprobs")
-tensors.refuse_double_backward(_linear_backward, "linear_token_logprobs")
+def _schema(arguments: str, returns: str) -> str:
+    return f"({arguments}, {_OPTIONS}) -> {returns}"
+
+
+_forward = operators.define(
+    "token_logprobs",
+    _run,
+    lambda logits, _, entropy, *__: _results(logits, entropy),
+    operators.Autograd(_save, _differentiate),
+    schema=_schema("Tensor logits, Tensor ids, bool entropy", "(Tensor, Tensor)"),
+)
+_backward = operators.define(
+    "token_logprobs_backward",
+    _run_backward,
+    lambda logits, *_: tensors.empty_like(logits),
+    operators.once_only("token_logprobs"),
+    schema=_schema(f"Tensor logits, Tensor ids, {_UPSTREAM}", "Tensor"),
+)
+_linear_forward = operators.define(
+    "linear_token_logprobs",
+    _run_linear,
+    lambda *arguments: _results(arguments[0], arguments[head.SIZE + 1]),
+    operators.Autograd(_save_linear, _differentiate_linear),
+    schema=_schema(f"{head.SCHEMA}, Tensor ids, bool entropy", "(Tensor, Tensor)"),
+)
+_linear_backward = operators.define(
+    "linear_token_logprobs_backward",
+    _run_linear_backward,
+    _linear_grads,
+    operators.once_only("linear_token_logprobs"),
+    schema=_schema(
+        f"{head.SCHEMA}, {head.WANTED}, Tensor ids, {_UPSTREAM}", "(Tensor, Tensor, Tensor)"
+    ),
+)

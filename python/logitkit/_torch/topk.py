@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from logitkit import _axis, _native
-from logitkit._torch import tensors
+from logitkit._torch import gradient_memory, operators, tensors
 
 
 def topk(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
-    input = tensors.checked("topk", "input", input)
-    if tensors.can_call_directly(input):
-        return _run(input, k, dim)
-    return with_own_indices(*_forward(input, k, dim))
+    return with_own_indices(*_forward(tensors.checked("topk", "input", input), k, dim))
 
 
 def with_own_indices(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,7 +32,7 @@ def differentiate(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ..
 
 def _outputs(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
     shape = _axis.topk_shape(input.shape, k, dim)
-    return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
+    return tensors.empty(input, shape, input.dtype), tensors.empty(input, shape, torch.int64)
 
 
 def _run(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
@@ -45,7 +42,7 @@ def _run(input: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _backward_output(indices: Tensor, upstream: Tensor, shape: Sequence[int], dim: int) -> Tensor:
-    return tensors.empty(upstream, shape, upstream.dtype)
+    return gradient_memory.empty(upstream, shape, list(range(len(shape))))
 
 
 def _run_backward(indices: Tensor, upstream: Tensor, shape: Sequence[int], dim: int) -> Tensor:
@@ -58,9 +55,9 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     save_picks(ctx, inputs[0], output[1], inputs[2])
 
 
-_forward = torch.library.custom_op("logitkit::topk", _run, mutates_args=())
-_forward.register_fake(_outputs)
-_forward.register_autograd(differentiate, setup_context=_setup_context)
-_backward = torch.library.custom_op("logitkit::topk_backward", _run_backward, mutates_args=())
-_backward.register_fake(_backward_output)
-tensors.refuse_double_backward(_backward, "topk, max or min")
+_forward = operators.define(
+    "topk", _run, _outputs, operators.Autograd(_setup_context, differentiate)
+)
+_backward = operators.define(
+    "topk_backward", _run_backward, _backward_output, operators.once_only("topk, max or min")
+)
