@@ -127,6 +127,7 @@ ON_AWKWARD = (
     "sample",
     "sample, top_k 50",
     "sample, top_p .9",
+    "compare",
 )
 
 

@@ -23,7 +23,7 @@ class Operator:
     differentiates: bool = False
     takes_images: bool = True
     is_option: bool = False  # A variant of another operator, which is swept at fewer shapes.
-    is_random: bool = False
+    is_checked: bool = True  # If not, another benchmark checks its results.
 
     def jobs(self, input: Tensor) -> list[Job]:
         return [self._job(call, input) for call in self.calls(input)]
@@ -31,7 +31,7 @@ class Operator:
     def checked_jobs(self, input: Tensor) -> dict[str, Job]:
         """Stops the benchmark if our result is not PyTorch's in float64."""
         ours, theirs = self.calls(input)
-        if not self.is_random:
+        if self.is_checked:
             result = self._job(ours, input)()
             exact = self._job(theirs, input.double())()
             tolerance = max(torch.finfo(input.dtype).eps, 1e-4)
@@ -113,7 +113,12 @@ def _sample(**filters: Any) -> Operator:
         fitted = {name: min(value, logits.shape[1]) for name, value in filters.items()}
         return lk.Sampler(0, **fitted).sample, partial(recipe, **fitted)
 
-    return Operator(calls, takes_images=False, is_option=bool(filters), is_random=True)
+    return Operator(calls, takes_images=False, is_option=bool(filters), is_checked=False)
+
+
+def _compare(golden: Tensor) -> tuple[Call, Call]:
+    actual = golden * (1 + 1e-7)
+    return lambda x: lk.compare(actual, x), lambda x: torch.allclose(actual, x)
 
 
 def _embedding(table: Tensor) -> tuple[Call, Call]:
@@ -183,6 +188,7 @@ OPERATORS = {
     "topk 50": _topk(lambda _: 50, is_option=False),
     "topk 2": _topk(lambda _: 2),
     "topk of half the row": _topk(lambda width: width // 2),
+    "compare": Operator(_compare, is_option=True, is_checked=False),
     "sample": _sample(),
     "sample, top_k 50": _sample(top_k=50),
     "sample, top_p .9": _sample(top_p=0.9),

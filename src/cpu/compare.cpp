@@ -136,13 +136,35 @@ HWY_INLINE void merge(Differences block, int64_t first, const Rule& difference_a
   total = total + block;
 }
 
+// Copies a block with zeros in place of the infinities that both sides have, and counts those.
+template <class Real>
+HWY_INLINE int64_t clear_shared_infinities(const Real* actual, const Real* golden,
+                                           Real (&cleared)[2][kBlock]) {
+  auto count = splat(Real{0});
+  for (int64_t i = 0; i < kBlock; i += kLanes<Real>) {
+    const Vec<Real> own = load(actual + i);
+    const Vec<Real> wanted = load(golden + i);
+    const auto shared = hn::And(hn::Eq(own, wanted), hn::Eq(hn::Abs(own), splat(infinity<Real>())));
+    store(hn::IfThenZeroElse(shared, own), cleared[kActual] + i);
+    store(hn::IfThenZeroElse(shared, wanted), cleared[kGolden] + i);
+    count = count + hn::IfThenElseZero(shared, splat(Real{1}));
+  }
+  return static_cast<int64_t>(sum_of_lanes(count));
+}
+
 template <class Real>
 void add_block(const CompareProblem& problem, int64_t first, const Real* actual, const Real* golden,
                Differences& total) {
   const Tolerance tolerance = problem.tolerance;
   const auto difference_at = [&](int64_t i)
                                  HWY_ATTR { return tolerance.between(actual[i], golden[i]); };
-  Differences block = measure_finite(tolerance, actual, golden);
+  // Masked logits have infinities in most blocks, once they have any.
+  alignas(kCacheLine) Real cleared[2][kBlock];
+  const bool is_masked = total.actual_infinities > 0;
+  const int64_t shared = is_masked ? clear_shared_infinities(actual, golden, cleared) : 0;
+  Differences block = measure_finite(tolerance, is_masked ? cleared[kActual] : actual,
+                                     is_masked ? cleared[kGolden] : golden);
+  block.actual_infinities = block.golden_infinities = shared;
   if (!std::isfinite(block.relative_sum)) {
     block = measure(difference_at);
     for (int64_t i = 0; i < kBlock; ++i) block.count_non_finite(actual[i], golden[i]);

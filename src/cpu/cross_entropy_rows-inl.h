@@ -52,6 +52,12 @@ class RowPasses {
   void write_elements_of(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
                          int64_t count) {
     if (begin == 0) finish(job);  // The next tile will overwrite the powers that it still reads.
+    if (is_short_row(job.num_classes) && has_plain_rows(job) &&
+        job.problem.grad.class_stride == 1) {
+      return visit_stored_as<Real>(job.problem.logits.dtype, [&](auto type) HWY_ATTR {
+        for (const Run& run : tile.runs()) write_short_rows<decltype(type)>(job, tile, run);
+      });
+    }
     for_each_row(job, tile, begin, [&](const Row& row) HWY_ATTR {
       if (job.problem.target_grad.data != nullptr) write_target_gradient(job, tile, row, count);
       if (job.problem.grad.data != nullptr) write_gradient(job, tile, row, count);
@@ -85,6 +91,36 @@ class RowPasses {
     }
     if (const int64_t c = tile.ids[p] - row.first_class(); c >= 0 && c < count) {
       store_float(grad.data, grad.dtype, grad.from(c).offset, tile.at_target[p]);
+    }
+  }
+
+  // write_gradient for plain rows of one block, with little to do for each.
+  template <class T>
+  static HWY_NOINLINE void write_short_rows(const LossJob<Real>& job, const LossTile<Real>& tile,
+                                            const Run& run) {
+    const Problem& problem = job.problem;
+    const int64_t size = job.num_classes;
+    const bool stream = job.stream;
+    const InStrip in = along_run(problem, problem.logits, Problem::kLogits, run);
+    const OutStrip out = along_run(problem, problem.grad, Problem::kGrad, run);
+    const Exp2<Real> exp(job.rules.map.slope_log2);
+    for (int64_t i = 0, p = run.at; i < run.length; ++i, ++p) {
+      const T* logits = in.from(i).as<T>();
+      T* grad = out.from(i).as<T>();
+      if (tile.counts[p] == 0 || std::isnan(tile.exp_factor[p])) {
+        std::fill_n(grad, size, narrow<T>(tile.counts[p] == 0 ? 0 : not_a_number<Real>()));
+        continue;
+      }
+      const auto factor = splat(tile.exp_factor[p]);
+      if (const Real* powers = KeptRow<Real>::of(tile.kept, size, p, 0).powers) {
+        write_elements(grad, size, stream, stream ? prefetch_along(powers) : prefetch_along(grad),
+                       [=](int64_t c) HWY_ATTR { return factor * load(powers + c); });
+      } else {
+        const auto max = splat(tile.stats.max[p]);
+        write_elements(grad, size, stream, prefetch_along(logits),
+                       [=](int64_t c) HWY_ATTR { return factor * exp(load(logits + c) - max); });
+      }
+      if (tile.ids[p] >= 0) grad[tile.ids[p]] = narrow<T>(tile.at_target[p]);
     }
   }
 

@@ -120,6 +120,13 @@ struct ExpSum {
   }
   HWY_INLINE void end_group(Vec<Real> before) { sum = sum + before; }
 
+  // Over all lanes, and without one of the ties. A block of -inf has none with its reference.
+  HWY_INLINE Real rest() const {
+    if constexpr (!kCountTies) return sum_of_lanes(sum);
+    const auto count = sum_of_lanes(ties);
+    return sum_of_lanes(sum) + static_cast<Real>(count - (count > 0 ? 1 : 0));
+  }
+
   HWY_INLINE Vec<Real> tie_counts() const {
     const auto rounder = splat(kRounder<Real>);
     return lanes_as<Real>(lanes_as<Count>(rounder) + ties) - rounder;
@@ -136,12 +143,12 @@ struct NoChore {
   HWY_INLINE void operator()() const {}
 };
 
-// The block's sum of exp(key - max), less 1 if it holds the maximum. Each term goes to `powers`.
-// `chore()` is called for every four vectors.
-template <bool kHoldsMax, class T, class Real = RealOf<T>, class Powers = std::nullptr_t,
-          class Chore = NoChore>
-HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Real> exp,
-                           Prefetcher& ahead, Powers powers = kDiscard, Chore&& chore = {}) {
+// The block's sums of exp(key - max) in each lane. Each term goes to `powers`. `chore()` is called
+// for every four vectors.
+template <bool kHoldsMax, class T, class Real, class Powers, class Chore>
+HWY_INLINE ExpSum<Real, kHoldsMax> block_sums(const T* keys, int64_t count, Real max,
+                                              const Exp2<Real> exp, Prefetcher& ahead,
+                                              Powers powers, Chore&& chore) {
   constexpr int64_t kN = kLanes<Real>;
   constexpr bool kKeeps = std::is_pointer_v<Powers>;
   const auto reference = splat(max);
@@ -177,11 +184,15 @@ HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Re
   }
   total.end_group(before);
   ahead = local;
-  const Real sum = sum_of_lanes(total.sum);
-  if constexpr (!kHoldsMax) return sum;
-  // A block of -inf has no tie with its reference.
-  const auto ties = sum_of_lanes(total.ties);
-  return sum + static_cast<Real>(ties - (ties > 0 ? 1 : 0));
+  return total;
+}
+
+// Their total, less 1 if the block holds the maximum.
+template <bool kHoldsMax, class T, class Real = RealOf<T>, class Powers = std::nullptr_t,
+          class Chore = NoChore>
+HWY_INLINE Real block_rest(const T* keys, int64_t count, Real max, const Exp2<Real> exp,
+                           Prefetcher& ahead, Powers powers = kDiscard, Chore&& chore = {}) {
+  return block_sums<kHoldsMax>(keys, count, max, exp, ahead, powers, chore).rest();
 }
 
 // Gathers a row's statistics block by block, in double so that no width loses accuracy.
@@ -239,18 +250,19 @@ HWY_NOINLINE void scan_short_rows(const Rows<const T> rows, int64_t num_rows, in
                                   Real* HWY_RESTRICT rest, const Rows<Real> powers) {
   const Exp2<Real> exp(rate);
   const auto is_read = [=](int64_t i) { return counts == nullptr || counts[i] == 1; };
-  // A block's worth of maxima comes first, so that no sum waits for its own.
+  // A block's worth of rows takes each step together, so that no step waits for the one before.
   const int64_t group = ceil_div(kBlock, size);
   const int64_t lead = 2 * group * rows.pitch * int64_t{sizeof(T)};
+  ExpSum<Real, true> sums[kBlock / kShortestRow];
   for (int64_t first = 0; first < num_rows; first += group) {
     const int64_t end = std::min(first + group, num_rows);
     for (int64_t i = first; i < end; ++i) max[i] = is_read(i) ? block_max(rows[i], size) : 0;
     const auto sum_rows = [&](const auto& powers_of) HWY_ATTR __attribute__((always_inline)) {
       for (int64_t i = first; i < end; ++i) {
+        if (!is_read(i)) continue;
         Prefetcher ahead{rows[i], lead, 2};
-        rest[i] = is_read(i) ? block_rest<true>(rows[i], size, reference_key(max[i]), exp, ahead,
-                                                powers_of(i))
-                             : 0;
+        sums[i - first] = block_sums<true>(rows[i], size, reference_key(max[i]), exp, ahead,
+                                           powers_of(i), NoChore());
       }
     };
     if (powers.data == nullptr) {
@@ -258,6 +270,7 @@ HWY_NOINLINE void scan_short_rows(const Rows<const T> rows, int64_t num_rows, in
     } else {
       sum_rows([=](int64_t i) { return powers[i]; });
     }
+    for (int64_t i = first; i < end; ++i) rest[i] = is_read(i) ? sums[i - first].rest() : 0;
   }
 }
 
