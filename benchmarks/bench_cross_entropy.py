@@ -201,6 +201,11 @@ def cpu(settings: Settings) -> Iterator[Table]:
         if table.rows:
             mean = statistics.geometric_mean(speedups[table.title])
             table.note = f"Geometric mean of the speed-ups: {ratio(mean, 1)}."
+            if table is backward:
+                table.note += (
+                    " From 32 MiB up logitkit reuses a freed gradient's memory;"
+                    " PyTorch maps fresh pages."
+                )
         yield table
     if settings.wants("3 × 4"):
         yield _small_call(settings)

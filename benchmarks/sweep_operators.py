@@ -110,7 +110,9 @@ def _topk(most: Callable[[int], int], is_option: bool = True) -> Operator:
 
 def _sample(**filters: Any) -> Operator:
     def calls(logits: Tensor) -> tuple[Call, Call]:
-        fitted = {name: min(value, logits.shape[1]) for name, value in filters.items()}
+        fitted: dict[str, Any] = {
+            name: min(value, logits.shape[1]) for name, value in filters.items()
+        }
         return lk.Sampler(0, **fitted).sample, partial(recipe, **fitted)
 
     return Operator(calls, takes_images=False, is_option=bool(filters), is_checked=False)

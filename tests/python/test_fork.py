@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import logitkit as lk
+from child_process import run_python
 from operator_calls import OPERATORS, as_arrays, assert_same, random_batch, results, spoiled
 
 pytestmark = [
@@ -73,6 +74,21 @@ def test_a_child_and_its_own_child_give_the_parents_results():
 
     assert succeeds_in_a_child(child)
     calls.check()
+
+
+def test_a_child_may_be_the_first_to_import_logitkit():
+    done = run_python(f"""
+import os, signal, torch
+torch.set_num_threads(2)
+logits = torch.zeros(256, 4096)
+logits.exp()
+if os.fork() == 0:
+    signal.alarm({PATIENCE_SECONDS})
+    import logitkit as lk
+    os._exit(int(lk.softmax(logits).numpy().max() != 1 / 4096))
+raise SystemExit(os.wait()[1] != 0)
+""")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("forks", [3, pytest.param(50, marks=pytest.mark.large)])

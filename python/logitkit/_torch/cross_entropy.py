@@ -46,8 +46,8 @@ def loss(
         _call(operands, options, result)
         return result
     saves = torch.is_grad_enabled() and _needs_gradient(operands, options.op)
-    result = _forward(*operands, dtype, saves, *options)[0]
-    return result
+    results: tuple[Tensor, Tensor] = _forward(*operands, dtype, saves, *options)
+    return results[0]
 
 
 def loss_and_grad(

@@ -25,7 +25,7 @@ _MOST_SPARE_BLOCKS = 2
 _spare: list[mmap.mmap] = []
 
 
-def empty(like: Tensor, size: Sequence[int], order: Sequence[int]) -> Tensor:
+def empty(like: Tensor, size: Sequence[int], order: list[int]) -> Tensor:
     """An output with the dtype and device of `like`, whose axes lie in memory in `order`."""
     if _is_kept(like, math.prod(size)):
         return _in_a_block(like, torch.empty_permuted(size, order, device="meta"))
