@@ -24,12 +24,14 @@ class PanelPasses : public PanelCuts {
   void gather_stats(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t begin,
                     int64_t count, PanelStats<Real>& stats) {
     load_panels(job, tile, begin, count);
-    const Real* keys = keys_of(job, tile, count);
+    Real* keys = keys_of(job, tile, count);
     const NextPanel next = panel_after(job, tile, begin, count);
     if (job.keeps_powers) {
       panel_stats(keys, count, tile.size, job.rules.map, next, stats, +result_);
-    } else {
+    } else if (job.writes_elements || job.problem.has_spread()) {
       panel_stats(keys, count, tile.size, job.rules.map, next, stats);
+    } else {
+      consume_panel(keys, count, tile.size, job.rules.map, next, stats);
     }
     if (job.problem.has_spread()) {
       add_spread(job, tile, begin, count, keys, stats);
@@ -74,7 +76,7 @@ class PanelPasses : public PanelCuts {
   }
 
   // Without a cap these are the logits, and with one they are in `result_`.
-  const Real* keys_of(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t count) {
+  Real* keys_of(const LossJob<Real>& job, const LossTile<Real>& tile, int64_t count) {
     if (!job.rules.map.has_cap()) return logits_;
     return cap_panel(+logits_, count, tile.size, job.rules.map, +result_);
   }

@@ -43,8 +43,8 @@ HWY_INLINE V reference_keys(V max) {
 
 // Writes the keys of a panel of logits under a cap, and returns them.
 template <class Real>
-const Real* cap_panel(const Real* logits, int64_t num_classes, int64_t num_positions,
-                      const LogitMap<Real>& map, Real* keys) {
+Real* cap_panel(const Real* logits, int64_t num_classes, int64_t num_positions,
+                const LogitMap<Real>& map, Real* keys) {
   const Cap<Real> cap(map);
   for (int64_t line = 0; line < num_classes * kPanelPitch; line += kPanelPitch) {
     for (int64_t p = 0; p < num_positions; p += kLanes<Real>) {
@@ -69,6 +69,14 @@ struct NextPanel {
   const void* base = nullptr;
   int64_t position_stride = 0;
   int64_t class_stride = 0;
+
+  // For two vectors of positions from `p` on.
+  template <class Real>
+  HWY_INLINE void ask_for(int64_t p, int64_t c) const {
+    for (int64_t line = 0; line < int64_t{2 * kLanes<Real> * sizeof(Real)}; line += kCacheLine) {
+      prefetch(base, p * position_stride + c * class_stride + line);
+    }
+  }
 };
 
 // For the next span of a patch's tile, or else the first span of the next tile.
@@ -84,6 +92,33 @@ NextPanel next_panel(const Patch<const void>& patch, const Layout<N>& layout, bo
   // Short rows lie side by side, so there the classes share out the rows of two vectors.
   return {static_cast<const char*>(classes.data) + offset * size, patch.position_stride() * size,
           classes.stride * size * (classes.stride == 1 ? 2 * lanes : 1)};
+}
+
+// Sums exp(key - max) over `num_classes` of two vectors of positions from `p` on.
+template <bool kCountTies, class Real, class Powers>
+HWY_INLINE Pair<Real> sum_powers(const Real* keys, int64_t num_classes, int64_t p,
+                                 Pair<Real> reference, const Exp2<Real>& exp, NextPanel next,
+                                 Powers powers) {
+  ExpSum<Real, kCountTies> first;
+  ExpSum<Real, kCountTies> second;
+  for (int64_t c = 0, at = p; c < num_classes;) {
+    const Pair<Real> before{first.begin_group(), second.begin_group()};
+    for (const int64_t end = std::min(c + kGroupTerms, num_classes); c < end;
+         ++c, at += kPanelPitch) {
+      next.ask_for<Real>(p, c);
+      const auto x = load_pair(keys + at);
+      const Pair<Real> power{first.add(x.first - reference.first, exp),
+                             second.add(x.second - reference.second, exp)};
+      if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+    }
+    first.end_group(before.first);
+    second.end_group(before.second);
+  }
+  const auto rest = [](const ExpSum<Real, kCountTies>& total) HWY_ATTR {
+    if constexpr (!kCountTies) return total.sum;
+    return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));
+  };
+  return {rest(first), rest(second)};
 }
 
 // Fills in `max` and `rest`, and the panel `powers` with exp(key - max). Like all panel loops it
@@ -110,28 +145,43 @@ void panel_stats(const Real* keys, int64_t num_classes, int64_t num_positions,
   for (int64_t p = 0; p < num_positions; p += 2 * kN) {
     const auto max = load_pair(stats.max + p);
     const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
-    ExpSum<Real, true> first;
-    ExpSum<Real, true> second;
-    for (int64_t c = 0, at = p; c < num_classes;) {
-      const Pair<Real> before{first.begin_group(), second.begin_group()};
-      for (const int64_t end = std::min(c + kGroupTerms, num_classes); c < end;
-           ++c, at += kPanelPitch) {
-        for (int64_t line = 0; line < 2 * kN; line += kCacheLine / sizeof(Real)) {
-          prefetch(next.base,
-                   p * next.position_stride + c * next.class_stride + line * sizeof(Real));
-        }
-        const auto x = load_pair(keys + at);
-        const Pair<Real> power{first.add(x.first - reference.first, exp),
-                               second.add(x.second - reference.second, exp)};
-        if constexpr (std::is_pointer_v<Powers>) store_pair<false>(power, powers + at);
+    store_pair<false>(sum_powers<true>(keys, num_classes, p, reference, exp, next, powers),
+                      stats.rest + p);
+  }
+}
+
+// The same for a caller that needs neither the keys again nor their powers. Each position's maximum
+// is sorted out of its keys, which spares its exponential and the count of ties.
+template <class Real>
+void consume_panel(Real* keys, int64_t num_classes, int64_t num_positions,
+                   const LogitMap<Real>& map, NextPanel next, PanelStats<Real>& stats) {
+  constexpr int64_t kN = kLanes<Real>;
+  const int64_t others = num_classes - 1;
+  for (int64_t p = 0; p < num_positions; p += 4 * kN) {
+    Vec<Real> max[4];
+    for (int j = 0; j < 4; ++j) max[j] = load(keys + others * kPanelPitch + p + j * kN);
+    for (Real* line = keys + p; line < keys + others * kPanelPitch; line += kPanelPitch) {
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        // A NaN stays where it is.
+        const Vec<Real> key = load(line + j * kN);
+        store(at_most(key, max[j]), line + j * kN);
+        max[j] = at_least(max[j], key);
       }
-      first.end_group(before.first);
-      second.end_group(before.second);
     }
-    const auto rest = [](const ExpSum<Real, true>& total) HWY_ATTR {
-      return total.sum + hn::Max(total.tie_counts() - splat(Real{1}), splat(Real{0}));
-    };
-    store_pair<false>({rest(first), rest(second)}, stats.rest + p);
+    for (int j = 0; j < 4; ++j) store(max[j], stats.max + p + j * kN);
+  }
+  const Exp2<Real> exp(map.slope_log2);
+  for (int64_t p = 0; p < num_positions; p += 2 * kN) {
+    const auto max = load_pair(stats.max + p);
+    const Pair<Real> reference{reference_keys(max.first), reference_keys(max.second)};
+    next.ask_for<Real>(p, others);
+    const auto rest = sum_powers<false>(keys, others, p, reference, exp, next, kDiscard);
+    // A maximum of +inf or NaN must make the sum NaN.
+    const auto zero = splat(Real{0});
+    store_pair<false>({hn::MulAdd(reference.first, zero, rest.first),
+                       hn::MulAdd(reference.second, zero, rest.second)},
+                      stats.rest + p);
   }
 }
 

@@ -61,6 +61,16 @@ HWY_INLINE V at_least(V v, V floor) {
 #endif
 }
 
+// min(v, ceiling) that keeps a NaN in `v`.
+template <class V>
+HWY_INLINE V at_most(V v, V ceiling) {
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
+  return hn::Min(ceiling, v);
+#else
+  return hn::IfThenElse(hn::Gt(v, ceiling), ceiling, v);
+#endif
+}
+
 // The address may lie outside any object: a prefetch never faults.
 HWY_INLINE void prefetch(const void* base, int64_t byte_offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)

@@ -31,8 +31,10 @@ class SoftmaxPanelPasses : public PanelCuts {
                                       begin + count == job.num_classes, kN);
     if (job.keeps_powers || job.weighs_upstream()) {
       panel_stats(+x_, count, tile.size, map, next, stats, +result_);
-    } else {
+    } else if (job.writes_elements) {
       panel_stats(+x_, count, tile.size, map, next, stats);
+    } else {
+      consume_panel(+x_, count, tile.size, map, next, stats);
     }
     stats.clear_spread(tile.size);
     if (!job.problem.sums_upstream()) return;
