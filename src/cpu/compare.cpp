@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/dispatch.h"
+#include "cpu/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/compare.cpp"
@@ -220,6 +221,7 @@ Differences compare_as(const CompareProblem& problem, int64_t begin, int64_t end
 }  // namespace
 
 Differences compare_range(const CompareProblem& problem, int64_t begin, int64_t end) {
+  const ExactArithmetic exact;
   if (problem.both_integers()) return compare_as<int64_t>(problem, begin, end);
   const auto fits_float = [](DType dtype) { return is_float(dtype) && dtype != DType::kFloat64; };
   return fits_float(problem.dtype[kActual]) && fits_float(problem.dtype[kGolden])

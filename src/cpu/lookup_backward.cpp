@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cpu/dispatch.h"
+#include "cpu/float_mode.h"
 #include "cpu/lookup.h"
 #include "cpu/lookup_elements.h"
 #include "cpu/lookup_terms.h"
@@ -167,6 +168,7 @@ HWY_NOINLINE void sum_rows_of(const LookupBackwardProblem& problem, std::span<co
 // Items are numbered by run of lines, then place, then tile of columns.
 void sum_rows(const LookupBackwardProblem& problem, std::span<const Term> terms, int64_t begin,
               int64_t end) {
+  const ExactArithmetic exact;
   visit_float(problem.dtype,
               [&](auto type) HWY_ATTR { sum_rows_of<decltype(type)>(problem, terms, begin, end); });
 }

@@ -2,10 +2,12 @@
 // the order of the list.
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "cpu/clear.h"
 #include "cpu/dispatch.h"
+#include "cpu/float_mode.h"
 #include "cpu/lookup_elements.h"
 #include "cpu/lookup_terms.h"
 
@@ -55,6 +57,7 @@ class LineAdder {
     tile_ = columns ? std::max(kColumnsInTile, short_lines) : short_lines;
     tile_ = tile_ < kFewestLines && !columns ? 1 : std::min(tile_, problem.lines.inner_size());
     is_packed_ = places_ == 1 ? line_step_ == 1 : place_step_ == 1 && line_step_ == places_;
+    is_crowded_ = sizeof(T) < 8 && problem.list.count > kTermsInGroup * places_;
     const bool covers = problem.lines.count * places_ == problem.whole_grad.count;
     writes_whole_ = covers && problem.lines.count > 1 && (place_step_ != 0 || places_ == 1) &&
                     (kIsHalf ? places_ <= kPlacesPerTerm * problem.list.count : is_packed_);
@@ -63,8 +66,8 @@ class LineAdder {
   int64_t tile() const { return tile_; }
   // Whether `add` writes every element, while it is in the cache. If not, they must be cleared.
   bool writes_whole() const { return writes_whole_; }
-  // Half-precision sums are kept in float.
-  int64_t sums_size() const { return kIsHalf ? places_ * tile_ : 0; }
+  // In floats. Half-precision sums are kept in one, and crowded ones in the room of two.
+  int64_t sums_size() const { return (is_crowded_ ? 2 : kIsHalf ? 1 : 0) * places_ * tile_; }
 
   void add(const Offsets<4>& first, int64_t count, float* sums) const {
     T* const origin = static_cast<T*>(problem_.grad) + first[kTable];
@@ -94,7 +97,15 @@ class LineAdder {
       return sums[line * places + place];
     };
     const auto visit = [&](auto visitor) { for_each_term(problem_, first, count, visitor); };
-    if constexpr (!kIsHalf) {
+    if (is_crowded_) {
+      auto* const wide = reinterpret_cast<double*>(sums);
+      std::uninitialized_fill_n(wide, count * places_, 0.0);
+      visit([=, places = places_](int64_t line, int64_t place, int64_t at) {
+        wide[line * places + place] += widen(upstream[at]);
+      });
+      for (int64_t i = 0; i < count * places_; ++i)
+        grad(i / places_, i % places_) = narrow<T>(wide[i]);
+    } else if constexpr (!kIsHalf) {
       if (writes_whole_) std::memset(&grad(0, 0), 0, count * places_ * sizeof(T));
       visit([=](int64_t line, int64_t place, int64_t at) { grad(line, place) += upstream[at]; });
     } else if (writes_whole_) {
@@ -126,6 +137,7 @@ class LineAdder {
   int64_t place_step_;  // 0 if the places have several axes.
   int64_t tile_;
   bool is_packed_;
+  bool is_crowded_;  // Whether places get so many terms that a running sum in float would drift.
   bool writes_whole_;
   void (*narrow_)(const float*, int64_t, void*, DType, int64_t);
 };
@@ -146,6 +158,7 @@ void add_in_place(Runtime& runtime, const Problem& problem) {
   float* sums =
       runtime.workspace.take<float>(adder.sums_size() * runtime.executor.workers(tiles, cost));
   runtime.executor.for_each(tiles, cost, [&](int64_t begin, int64_t end, int worker) {
+    const ExactArithmetic exact;
     for (int64_t line = begin * tile; line < end * tile; line += tile) {
       lines.for_each_run(line, std::min(line + tile, lines.count),
                          [&](int64_t /*at*/, int64_t count, Offsets<4> first) {

@@ -66,7 +66,7 @@ HWY_INLINE float largest_half(const T* keys, int64_t count) {
   return widen(T{static_cast<uint16_t>(top >= 0 ? top : ~max_of_lanes(hn::Not(low)))});
 }
 
-// Unspecified if an element is NaN. `count` is at least kShortestRow.
+// Unspecified if an element is NaN. `count` is at least two vectors of Reals.
 template <class T>
 HWY_INLINE RealOf<T> block_max(const T* keys, int64_t count) {
   if constexpr (sizeof(T) == 2) {

@@ -90,31 +90,24 @@ class EntropyRows {
                                              Prefetcher& ahead) const {
     const Exp2<Real> exp(map_.slope_log2);
     const V reference = splat(max);
-    const V zero = splat(Real{0});
-    V ties = zero;
-    const auto add = [&](int64_t i, V& sum, V& moment) HWY_ATTR {
-      const V offset = bounded(load(keys + i) - reference);
-      V power = exp(offset);
-      if constexpr (kHoldsMax) {
-        const auto tie = hn::Eq(offset, zero);
-        ties = ties + hn::IfThenElseZero(tie, power);
-        power = hn::IfThenZeroElse(tie, power);
-      }
-      sum = sum + power;
-      moment = hn::NegMulAdd(power, offset, moment);
-    };
-    V sums[2] = {zero, zero};
-    V moments[2] = {zero, zero};
+    ExpSum<Real, kHoldsMax> total;
+    V moment = splat(Real{0});
     Prefetcher local = ahead;
-    for (int64_t i = 0; i < length; i += 2 * kN) {
-      local.advance<2 * kN * sizeof(Real)>();
-      add(i, sums[0], moments[0]);
-      add(i + kN, sums[1], moments[1]);
+    for (int64_t i = 0; i < length;) {
+      const V before = total.begin_group();
+      V moments = splat(Real{0});
+      for (const int64_t end = std::min(i + kGroupTerms * kN, length); i < end; i += 2 * kN) {
+        local.advance<2 * kN * sizeof(Real)>();
+        const V first = bounded(load(keys + i) - reference);
+        const V second = bounded(load(keys + i + kN) - reference);
+        const V part = total.add(first, exp) * first;
+        moments = moments - hn::MulAdd(total.add(second, exp), second, part);
+      }
+      total.end_group(before);
+      moment = moment + moments;
     }
     ahead = local;
-    const double rest = sum_of_lanes(sums[0] + sums[1]);
-    return {max, kHoldsMax ? rest + (sum_of_lanes(ties) - 1) : rest,
-            sum_of_lanes(moments[0] + moments[1]), 0};
+    return {max, total.rest(), sum_of_lanes(moment), 0};
   }
 
   void fill(const OutStrip& grad, Real value) {

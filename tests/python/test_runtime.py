@@ -60,3 +60,21 @@ def test_results_have_the_same_bits_on_any_threads(batch):
         assert result_bytes(*map(torch.from_numpy, batch)) == expected
     with pytest.raises(lk.ValueError, match="is -1"):
         lk.set_num_threads(-1)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_thread_that_flushes_subnormals_changes_no_result(threads):
+    tiny = torch.full((4096, 256), 1e-40)
+    ids = torch.arange(4096)
+    table = torch.zeros_like(tiny, requires_grad=True)
+    lk.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+    try:
+        mismatches = lk.compare(tiny, table.detach(), atol=0, rtol=0).mismatch_count
+        results = lk.embedding(ids, table), lk.gather(table, 0, ids[:, None].expand_as(tiny))
+        grads = [torch.autograd.grad(result, table, tiny)[0] for result in results]
+    finally:
+        torch.set_flush_denormal(False)
+        lk.set_num_threads(0)
+    assert mismatches == tiny.numel()
+    assert all(torch.equal(grad, tiny) for grad in grads)

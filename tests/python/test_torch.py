@@ -61,6 +61,21 @@ def test_inductor_keeps_the_check_and_the_call_in_place(device):
         step(logits, torch.tensor([0, 3], device=device))
 
 
+def test_backward_may_be_batched_and_its_saved_tensors_moved(device):
+    logits = torch.randn(4, 40, device=device)
+    target = torch.tensor([1, 0, 3, 2], device=device)
+
+    def jacobian(loss):
+        return torch.autograd.functional.jacobian(
+            lambda x: loss(x, target, reduction="none"), logits, vectorize=True
+        )
+
+    expected = jacobian(functional.cross_entropy)
+    torch.testing.assert_close(jacobian(lk.cross_entropy), expected)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.t().contiguous(), torch.t):
+        torch.testing.assert_close(jacobian(lk.cross_entropy), expected)
+
+
 def test_under_autocast_the_loss_is_float32(batch, device):
     logits, target = batch
     with torch.autocast(device, torch.bfloat16):

@@ -139,17 +139,22 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return result, stats
 
 
-def _backward_outputs(*arguments: Any) -> list[Tensor]:
-    """The gradients of input and target, as far as they are wanted."""
-    pairs = zip(arguments[:2], arguments[7:9], strict=True)
-    return [gradient_memory.empty_like(tensor) for tensor, wanted in pairs if wanted]
+def _backward_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
+    # A pair in any case, since torch cannot batch an operator that returns a list.
+    input, target, _, _, _, _, _, for_input, for_target = arguments[:9]
+    return (
+        gradient_memory.empty_like(input) if for_input else input.new_empty(0),
+        gradient_memory.empty_like(target) if for_target else input.new_empty(0),
+    )
 
 
-def _run_backward(*arguments: Any) -> list[Tensor]:
+def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     stats, upstream, for_input, for_target = arguments[5:9]
     grads = _backward_outputs(*arguments)
-    wanted = grads[0] if for_input else None, grads[-1] if for_target else None
-    _call(arguments[:5], arguments[9:], None, stats if stats.shape[0] else None, upstream, *wanted)
+    wanted = grads[0] if for_input else None, grads[1] if for_target else None
+    # A hook for saved tensors may have changed the strides.
+    saved = stats.contiguous() if stats.shape[0] else None
+    _call(arguments[:5], arguments[9:], None, saved, upstream, *wanted)
     return grads
 
 
@@ -181,7 +186,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, _: Any) -> tuple[Tensor | 
     if upstream is None:
         return None, None, *rest
     grads = _backward(*operands, ctx.divisor, stats, upstream, for_input, for_target, *ctx.options)
-    return grads[0] if for_input else None, grads[-1] if for_target else None, *rest
+    return grads[0] if for_input else None, grads[1] if for_target else None, *rest
 
 
 def _schema(middle: str, returns: str) -> str:
@@ -200,7 +205,7 @@ _backward = operators.define(
     _run_backward,
     _backward_outputs,
     operators.once_only("cross_entropy"),
-    schema=_schema("Tensor stats, Tensor upstream, bool for_input, bool for_target", "Tensor[]"),
+    schema=_schema("Tensor stats, Tensor upstream, bool for_input, bool for_target", "(Tensor, Tensor)"),
 )
 _fused = operators.register(
     "cross_entropy_with_grad",

@@ -90,8 +90,7 @@ def _function(name: str, run: Operator, autograd: Autograd) -> Operator:
     def forward(ctx: Any, *arguments: Any) -> Any:
         results = run(*arguments)
         save(ctx, arguments, results)
-        # Autograd records tensors only in a tuple.
-        return tuple(results) if type(results) is list else results
+        return results
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(autograd.differentiate)}
     # The name shows in a result's grad_fn.
