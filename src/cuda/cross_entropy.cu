@@ -6,18 +6,11 @@
 //   few rows, forward, or backward   scan_spans, finish_rows, gradient_spans: a team a span
 #include "cuda/cross_entropy.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "cuda/cross_entropy_steps.cuh"
 
 namespace logitkit::cuda {
 namespace {
 
-// Of a row whose classes lie together. A lane sums 128 of them, which float does accurately.
-constexpr int64_t kDenseSpan = 4096;
-// Of a strided class axis, which one thread walks while its neighbours walk the next positions.
-constexpr int64_t kStridedSpan = 128;
 // A shorter row cannot fill a warp's batch of loads, and is better read a pack at a time.
 constexpr int64_t kFewestPlainPacks = 128;
 // Spans whose statistics long_rows can hold in shared memory.
@@ -39,7 +32,7 @@ template <class T, bool kPlain>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
     short_rows(const __grid_constant__ ArgsFor<T> args) {
   const Problem& problem = args.problem;
-  for_each_item(problem.positions.count, args.team_size, [&](int64_t position, const Team& team) {
+  for_each_item(args.spans.rows, args.spans.team_size, [&](int64_t position, const Team& team) {
     const Steps<T, kPlain> steps(args, position);
     const auto target_logit = steps.target_logit();
     const auto stats = problem.stats_in != nullptr ? steps.saved_stats() : steps.scan(team, 0);
@@ -63,43 +56,24 @@ __global__ void __launch_bounds__(kLongRowThreads<T, kPlain>, 1)
   const Team warp = Team::of(kWarp);
   const Steps<T, kPlain, kPlain ? 2 : 1> steps(args, blockIdx.x);  // Many threads, few registers.
   const auto target_logit = steps.target_logit();
-  for (int64_t span = threadIdx.x / kWarp; span < args.spans; span += blockDim.x / kWarp) {
+  for (int64_t span = threadIdx.x / kWarp; span < args.spans.count; span += blockDim.x / kWarp) {
     const auto stats = steps.scan(warp, span);
     if (warp.lane == 0) parts[span] = stats;
   }
   __syncthreads();
   // Each warp finishes the row for itself, which is cheaper than a second barrier.
-  const auto stats = merge_parts(warp, parts, args.spans, 1, args.rules.map.slope);
+  const auto stats = merge_parts(warp, parts, args.spans.count, 1, args.rules.map.slope);
   steps.write_gradients(steps.finish(stats, target_logit, threadIdx.x == 0),
-                        static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), 0, args.spans);
+                        static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), 0,
+                        args.spans.count);
 }
-
-// Numbers the spans of all rows so that neighbouring teams read neighbouring memory.
-struct SpanOrder {
-  int64_t positions;
-  int64_t spans;
-  bool by_row;
-
-  template <class Real>
-  static __device__ SpanOrder of(const CrossEntropyArgs<Real>& args) {
-    return {args.problem.positions.count, args.spans, args.problem.classes_are_inner};
-  }
-
-  __device__ int64_t count() const { return positions * spans; }
-  __device__ int64_t position(int64_t item) const {
-    return by_row ? item / spans : item % positions;
-  }
-  __device__ int64_t span(int64_t item) const { return by_row ? item % spans : item / positions; }
-  __device__ int64_t first_item(int64_t position) const { return position * (by_row ? spans : 1); }
-  __device__ int64_t span_stride() const { return by_row ? 1 : positions; }
-};
 
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
     scan_spans(const __grid_constant__ ArgsFor<T> args) {
-  const SpanOrder order = SpanOrder::of(args);
-  for_each_item(order.count(), args.team_size, [&](int64_t item, const Team& team) {
-    const auto stats = Steps<T, kPlain>(args, order.position(item)).scan(team, order.span(item));
+  const Spans& spans = args.spans;
+  for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
+    const auto stats = Steps<T, kPlain>(args, spans.row(item)).scan(team, spans.index(item));
     if (team.lane == 0) args.parts[item] = stats;
   });
 }
@@ -107,13 +81,13 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
     finish_rows(const __grid_constant__ ArgsFor<T> args) {
-  const SpanOrder order = SpanOrder::of(args);
-  for_each_item(order.positions, kWarp, [&](int64_t position, const Team& warp) {
+  const Spans& spans = args.spans;
+  for_each_item(spans.rows, kWarp, [&](int64_t position, const Team& warp) {
     const Steps<T, kPlain> steps(args, position);
     const auto stats = args.problem.stats_in != nullptr
                            ? steps.saved_stats()
-                           : merge_parts(warp, args.parts + order.first_item(position), order.spans,
-                                         order.span_stride(), args.rules.map.slope);
+                           : merge_parts(warp, args.parts + spans.first_item(position), spans.count,
+                                         spans.item_stride(), args.rules.map.slope);
     if (warp.lane != 0) return;
     const auto factors = steps.finish(stats, steps.target_logit(), true);
     if (args.factors != nullptr) args.factors[position] = factors;
@@ -123,10 +97,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
     gradient_spans(const __grid_constant__ ArgsFor<T> args) {
-  const SpanOrder order = SpanOrder::of(args);
-  for_each_item(order.count(), args.team_size, [&](int64_t item, const Team& team) {
-    const int64_t position = order.position(item);
-    const int64_t span = order.span(item);
+  const Spans& spans = args.spans;
+  for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
+    const int64_t position = spans.row(item);
+    const int64_t span = spans.index(item);
     const auto factors = args.factors[position];
     Steps<T, kPlain>(args, position).write_gradients(factors, team.lane, team.size, span, span + 1);
   });
@@ -171,40 +145,37 @@ template <class T, bool kPlain>
 void launch_rows(Runtime& runtime, ArgsFor<T> args) {
   using Real = RealOf<T>;
   const Problem& problem = args.problem;
-  const int64_t positions = problem.positions.count;
+  const Spans& spans = args.spans;
+  const int64_t positions = spans.rows;
   const auto launch_teams = [&](void (*kernel)(ArgsFor<T>), int64_t teams, int team_size) {
     launch(runtime, kernel, blocks_for(teams * team_size), kBlockThreads, args);
   };
-  if (args.spans == 1) return launch_teams(short_rows<T, kPlain>, positions, args.team_size);
+  if (spans.count == 1) return launch_teams(short_rows<T, kPlain>, positions, spans.team_size);
 
   const bool scans = problem.stats_in == nullptr;
   if (scans && problem.wants_grads() && problem.classes_are_inner &&
-      positions >= kFewestBlockRows && args.spans <= kMostSharedSpans) {
-    const int64_t rounds = ceil_div(args.spans * kWarp, kLongRowThreads<T, kPlain>);
-    const auto threads = static_cast<int>(ceil_div(args.spans, rounds) * kWarp);
+      positions >= kFewestBlockRows && spans.count <= kMostSharedSpans) {
+    const int64_t rounds = ceil_div(spans.count * kWarp, kLongRowThreads<T, kPlain>);
+    const auto threads = static_cast<int>(ceil_div(spans.count, rounds) * kWarp);
     return launch(runtime, long_rows<T, kPlain>, positions, threads, args);
   }
 
-  const int64_t items = positions * args.spans;
+  const int64_t items = spans.items();
   if (scans) args.parts = runtime.workspace.take<RowStats<Real>>(items);
   if (problem.wants_grads())
     args.factors = runtime.workspace.take<GradientFactors<Real>>(positions);
-  if (scans) launch_teams(scan_spans<T, kPlain>, items, args.team_size);
+  if (scans) launch_teams(scan_spans<T, kPlain>, items, spans.team_size);
   launch_teams(finish_rows<T, kPlain>, positions, kWarp);
-  if (problem.wants_grads()) launch_teams(gradient_spans<T, kPlain>, items, args.team_size);
+  if (problem.wants_grads()) launch_teams(gradient_spans<T, kPlain>, items, spans.team_size);
 }
 
 template <class T>
 void launch_positions(Runtime& runtime, ArgsFor<T>& args) {
   const Problem& problem = args.problem;
   args.rules = CrossEntropyRules<RealOf<T>>::of(problem);
-  args.span = problem.classes_are_inner ? kDenseSpan : kStridedSpan;
-  args.spans = ceil_div(problem.num_classes, args.span);
-  // A lane takes two to four packs of a narrow row, so that joining the team costs little.
+  args.spans =
+      Spans::of<T>(problem.positions.count, problem.num_classes, problem.classes_are_inner);
   const int64_t packs = ceil_div(problem.num_classes, kPack<T>);
-  const auto lanes = static_cast<uint64_t>(std::clamp<int64_t>(packs / 2, 1, kWarp));
-  args.team_size = problem.classes_are_inner ? static_cast<int>(std::bit_floor(lanes)) : 1;
-
   const bool plain = problem.logits.class_stride == 1 && !problem.has_spread() &&
                      !args.rules.map.has_cap() && packs >= kFewestPlainPacks;
   if (plain) {

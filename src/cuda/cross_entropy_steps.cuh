@@ -7,6 +7,7 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/row_stats.cuh"
+#include "cuda/spans.cuh"
 #include "math/cross_entropy.h"
 
 namespace logitkit::cuda {
@@ -26,9 +27,7 @@ template <class Real>
 struct CrossEntropyArgs {
   Problem problem;
   CrossEntropyRules<Real> rules;
-  int team_size;
-  int64_t span;  // Classes that one team scans.
-  int64_t spans;
+  Spans spans;
   // Workspace. Each is null unless the call's kernels use it.
   LossTotals* tally;
   Real* losses;
@@ -87,8 +86,8 @@ class Steps {
   // Every lane gets the statistics of one span of the row.
   __device__ RowStats<Real> scan(const Team& team, int64_t span) const {
     if (!at_.is_counted()) return {};
-    const int64_t begin = span * args_.span;
-    const int64_t end = span + 1 < args_.spans ? begin + args_.span : problem_.num_classes;
+    const int64_t begin = span * args_.spans.length;
+    const int64_t end = args_.spans.end(begin);
     const int step = team.size * kPack<T>;
     LaneStats<Real> stats(args_.rules.map);
     for (int64_t first = begin + team.lane * kPack<T>; first < end; first += kBatch * step) {
@@ -135,9 +134,10 @@ class Steps {
                       out.class_stride, problem_.num_classes};
     // Spans are moved down to where the output's packs are aligned.
     const int shift = first_aligned_index(grad);
-    const int64_t end = end_span < args_.spans ? end_span * args_.span + shift : grad.size;
+    const int64_t end =
+        end_span < args_.spans.count ? end_span * args_.spans.length + shift : grad.size;
     const int step = lanes * kPack<T>;
-    for (int64_t first = first_span * args_.span + shift + lane * kPack<T>; first < end;
+    for (int64_t first = first_span * args_.spans.length + shift + lane * kPack<T>; first < end;
          first += kBatch * step) {
       Pack<T> packs[kBatch] = {};
       if (at_.is_counted()) load_packs(logits(), first, step, T{}, packs);

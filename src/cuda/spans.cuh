@@ -40,9 +40,8 @@ struct Spans {
   // Items number the spans of all rows so that neighbouring teams read neighbouring memory.
   LK_HOST_DEVICE int64_t items() const { return rows * count; }
   __device__ int64_t row(int64_t item) const { return by_row ? item / count : item % rows; }
-  __device__ int64_t begin(int64_t item) const {
-    return (by_row ? item % count : item / rows) * length;
-  }
+  __device__ int64_t index(int64_t item) const { return by_row ? item % count : item / rows; }
+  __device__ int64_t begin(int64_t item) const { return index(item) * length; }
   __device__ int64_t end(int64_t first) const {
     return first + length < size ? first + length : size;
   }

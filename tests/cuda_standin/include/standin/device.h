@@ -12,7 +12,6 @@
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
 // Blocks run one at a time, so they can all use one variable. It keeps the last block's contents.
 #define __shared__ static
@@ -25,9 +24,6 @@ struct dim3 {
 // Aligned as on a GPU, so that UBSan finds a load that would fault there.
 struct __attribute__((may_alias, aligned(16))) uint4 {
   unsigned x, y, z, w;
-};
-struct __attribute__((may_alias, aligned(8))) uint2 {
-  unsigned x, y;
 };
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -69,15 +65,12 @@ T atomic(T* address, const Update& update) {
 
 inline void __syncthreads() { standin::barrier(false); }
 inline int __syncthreads_count(int vote) { return standin::barrier(vote != 0); }
-inline int __syncthreads_or(int vote) { return standin::barrier(vote != 0) != 0; }
 inline void __syncwarp(unsigned mask = ~0U) { standin::exchange(mask, 0, standin::lane()); }
 inline void __threadfence() {}
 
 inline unsigned __ballot_sync(unsigned mask, int vote) {
   return standin::exchange(mask, vote != 0, standin::lane()).ballot;
 }
-inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) == mask; }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane, int width = 32) {
@@ -92,11 +85,6 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
   const unsigned own = standin::lane();
   return standin::shuffle(mask, value, own >= distance ? own - distance : own);
 }
-template <class T>
-T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
-  const unsigned own = standin::lane();
-  return standin::shuffle(mask, value, own + distance < 32 ? own + distance : own);
-}
 
 template <class T>
 T atomicAdd(T* address, std::type_identity_t<T> value) {
@@ -105,10 +93,6 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
 template <class T>
 T atomicOr(T* address, std::type_identity_t<T> value) {
   return standin::atomic(address, [&](T old) { return old | value; });
-}
-template <class T>
-T atomicMin(T* address, std::type_identity_t<T> value) {
-  return standin::atomic(address, [&](T old) { return value < old ? value : old; });
 }
 template <class T>
 T atomicMax(T* address, std::type_identity_t<T> value) {
@@ -125,12 +109,10 @@ T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline int __clz(int bits) { return bits == 0 ? 32 : __builtin_clz(static_cast<unsigned>(bits)); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((uint64_t{high} << 32 | low) >> (shift & 31));
 }
 
-// Cache hints change nothing here. They are not templates, which would drop uint4's attributes.
-inline uint4 __ldcs(const uint4* address) { return *address; }
+// The cache hint changes nothing here. A template would drop uint4's attributes.
 inline void __stcs(uint4* address, uint4 value) { *address = value; }
 // NOLINTEND
