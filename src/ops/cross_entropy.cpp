@@ -1,7 +1,6 @@
 #include "ops/cross_entropy.h"
 
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 #include <string>
 
@@ -9,6 +8,7 @@
 #include "core/text.h"
 #include "cpu/cross_entropy.h"
 #include "cuda/cross_entropy.h"
+#include "ops/axis.h"
 #include "ops/id_error.h"
 
 namespace logitkit {
@@ -146,20 +146,12 @@ NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer)
 
 void check_stats(const Call& call, const CrossEntropyRequest& request, const ConstView& stats,
                  int64_t positions) {
-  call.check_view("stats", stats);
-  call.check_dtype("stats", stats, real_dtype(request.input.dtype));
-  call.check_shape("stats", stats,
-                   {request.slice != nullptr ? kSliceStats : kCrossEntropyStats, positions});
+  check_tensor(call, "stats", stats, real_dtype(request.input.dtype),
+               {request.slice != nullptr ? kSliceStats : kCrossEntropyStats, positions});
   if (!is_contiguous(stats)) {
     call.fail("stats", text(stats.strides),
               text("stats has strides ", stats.strides, ", but must be dense and row-major."));
   }
-}
-
-void check_gradient(const Call& call, const char* name, const View& grad, const ConstView& of) {
-  call.check_view(name, grad);
-  call.check_dtype(name, grad, of.dtype);
-  call.check_shape(name, grad, of.shape);
 }
 
 void check_outputs(const Call& call, const CrossEntropyRequest& request, const Dims& positions,
@@ -173,7 +165,8 @@ void check_outputs(const Call& call, const CrossEntropyRequest& request, const D
   if (request.stats_out) check_stats(call, request, *request.stats_out, count);
   if (request.stats_in) check_stats(call, request, *request.stats_in, count);
   if (request.grads.input) {
-    check_gradient(call, request.grad_name, *request.grads.input, request.input);
+    check_tensor(call, request.grad_name, *request.grads.input, request.input.dtype,
+                 request.input.shape);
   }
   if (request.grads.target) {
     if (!is_float(request.target.dtype)) {
@@ -181,7 +174,8 @@ void check_outputs(const Call& call, const CrossEntropyRequest& request, const D
                            text("target is ", request.target.dtype,
                                 ", and only a target of probabilities has a gradient."));
     }
-    check_gradient(call, "target_grad", *request.grads.target, request.target);
+    check_tensor(call, "target_grad", *request.grads.target, request.target.dtype,
+                 request.target.shape);
   }
 }
 
@@ -217,15 +211,6 @@ template <class Void>
 ClassTensor<Void> class_tensor(const std::optional<BasicView<Void>>& view, int axis) {
   if (!view) return {};
   return {view->data, view->dtype, axis < 0 ? 0 : view->strides[axis]};
-}
-
-// Axes of size 1 count too, so that one row of a batch is summed in the same order as in the batch.
-bool classes_are_inner(const ConstView& input, int axis) {
-  const int64_t class_stride = std::abs(input.strides[axis]);
-  for (const int64_t stride : input.strides) {
-    if (stride != 0 && std::abs(stride) < class_stride) return false;
-  }
-  return true;
 }
 
 }  // namespace
@@ -288,7 +273,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
   check_outputs(call, request, positions, loss_shape);
 
   CrossEntropyProblem problem{.num_classes = input.shape[axis],
-                              .classes_are_inner = classes_are_inner(input, axis),
+                              .classes_are_inner = is_inner_axis(input, axis),
                               .logits = class_tensor<const void>(input, axis),
                               .target = class_tensor<const void>(target, soft ? axis : -1),
                               .weight = class_tensor(options.weight, 0),

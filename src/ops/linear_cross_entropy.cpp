@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "ops/axis.h"
 #include "ops/cross_entropy.h"
 #include "ops/linear_chunks.h"
 #include "ops/token_logprobs.h"
@@ -78,15 +79,10 @@ ConstView check_head(const Call& call, const LinearHead& head, const char* ids_n
 }
 
 void check_stats(const Call& call, const TokenStats& stats) {
-  const auto check_scalar = [&](const char* name, const View& number) {
-    call.check_view(name, number);
-    call.check_shape(name, number, {});
-  };
-  check_scalar("counted", stats.counted);
-  check_scalar("correct", stats.correct);
-  check_scalar("entropy", stats.entropy);
-  call.check_dtype("counted", stats.counted, DType::kInt64);
-  call.check_dtype("correct", stats.correct, DType::kInt64);
+  check_tensor(call, "counted", stats.counted, DType::kInt64, {});
+  check_tensor(call, "correct", stats.correct, DType::kInt64, {});
+  call.check_view("entropy", stats.entropy);
+  call.check_shape("entropy", stats.entropy, {});
   call.check_float("entropy", stats.entropy);
 }
 
