@@ -1,3 +1,5 @@
+#include <array>
+#include <cstdio>
 #include <exception>
 #include <new>
 #include <string>
@@ -10,11 +12,12 @@ namespace {
 
 constexpr lk_error kNoError{.message = "", .op = "", .argument = "", .bound = -1};
 
-// `described` points into the other two.
+// `described` points into the others.
 struct LastError {
   lk_error described = kNoError;
   std::string message;
   ErrorFacts facts;
+  std::array<char, 64> fixed_message{};  // For when there is no memory for `message`.
 };
 
 thread_local LastError last_error;
@@ -75,8 +78,10 @@ lk_status record_exception(const char* op) noexcept {
   try {
     record_current(op);
   } catch (...) {
+    auto& message = last_error.fixed_message;
+    std::snprintf(message.data(), message.size(), "%s: out of memory.", op);
     last_error.described = {.status = LK_OUT_OF_MEMORY,
-                            .message = "out of memory.",
+                            .message = message.data(),
                             .op = op,
                             .argument = "",
                             .bound = -1};

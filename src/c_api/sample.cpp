@@ -1,5 +1,6 @@
 #include "logitkit/sample.h"
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -75,11 +76,19 @@ SampleOutputs sample_outputs(const Entry& c, const lk_sample_outputs* given) {
           .top_logprobs = c.optional_view("top_logprobs", o.top_logprobs)};
 }
 
+void check_list(const Entry& c, const char* name, const void* items, size_t count) {
+  if (count > 0 && items == nullptr) c.fail(name, {}, "is null.");
+  // No element is converted to anything wider than a request.
+  if (count > PTRDIFF_MAX / sizeof(SampleRequest)) {
+    c.fail(name, uint64_t{count}, text("has a count of ", count, ", which no memory can hold."));
+  }
+}
+
 template <class T>
 std::optional<std::span<const T>> list(const Entry& c, const char* name, const T* items,
                                        size_t count) {
-  if (items == nullptr && count == 0) return {};
-  return std::span(&c.required(name, items), count);
+  check_list(c, name, items, count);
+  return items == nullptr ? std::nullopt : std::optional(std::span(items, count));
 }
 
 // `biases` receives the memory that the result points into.
@@ -147,11 +156,12 @@ lk_status lk_sample_requests(lk_context* context, const lk_const_view* logits,
                              const lk_sample_request* requests, size_t count,
                              const lk_sample_outputs* outputs, lk_on_invalid on_invalid) {
   return enter("sample_requests", [&](const Entry& c) {
+    check_list(c, "requests", requests, count);
     std::vector<std::vector<TokenBias>> biases(count);
     std::vector<SampleRequest> converted(count);
     const lk_sample_request* next = requests;
     for (size_t row = 0; row < count; ++row) {
-      const auto request = c.sized("requests", &c.required("requests", next), default_request());
+      const auto request = c.sized("requests", next, default_request());
       converted[row] = sample_request(c, request, biases[row]);
       // The array's elements have the size that the caller's header gave them.
       next = reinterpret_cast<const lk_sample_request*>(reinterpret_cast<const char*>(next) +

@@ -132,7 +132,7 @@ class Planner {
   }
 
   // Whether kernels must read the tensor. As in PyTorch, a CPU tensor of shape () goes with
-  // tensors on any device, and is then just a number.
+  // tensors on a GPU, and is then just a number.
   bool add_setting(SampleOperand setting, const ConstView& tensor, bool takes_floats) {
     const char* name = operand_name(setting);
     call_.check_view_anywhere(name, tensor);
@@ -141,9 +141,9 @@ class Planner {
                             text(name, " is ", tensor.dtype, ", but must have ",
                                  takes_floats ? "a float or " : "an ", "integer type."));
     }
-    if (tensor.rank() == 0 && tensor.device == Device{}) return false;
-    call_.check_view(name, tensor);
     remember(name, tensor);
+    if (call_.on_cuda() && tensor.rank() == 0 && tensor.device == Device{}) return false;
+    call_.check_view(name, tensor);
     if (tensor.rank() > 0 && tensor.shape == rows_) {
       set_per_row(setting, tensor.strides);
     } else if (element_count(tensor.shape) != 1) {

@@ -149,6 +149,20 @@ TEST_F(CApi, RequestsAreAsFarApartAsTheirSizeSays) {
   EXPECT_THAT(message(), HasSubstr("prompt_ids is null"));
 }
 
+TEST_F(CApi, ACountThatNoMemoryHoldsIsRefused) {
+  auto request = initialized(lk_sample_request_init);
+  const auto outputs = initialized(lk_sample_outputs_init);
+  const auto sample = [&](size_t count) {
+    return lk_sample_requests(context, &input, &request, count, &outputs, LK_ON_INVALID_RAISE);
+  };
+  EXPECT_EQ(sample(SIZE_MAX), LK_VALUE_ERROR);
+  EXPECT_THAT(message(), HasSubstr("requests has a count of 18446744073709551615"));
+  request.prompt_ids = labels;
+  request.prompt_ids_count = SIZE_MAX;
+  EXPECT_EQ(sample(1), LK_VALUE_ERROR);
+  EXPECT_THAT(message(), HasSubstr("prompt_ids has a count of 18446744073709551615"));
+}
+
 TEST_F(CApi, ASamplerTakesASettingForEachRowAndCountsItsSteps) {
   const float penalties[] = {5, 0};
   const int64_t drawn[] = {2, 0};

@@ -120,6 +120,27 @@ TEST_P(Sample, FlaggedRowsGetAStatusAndTheOthersAToken) {
   EXPECT_TRUE(all_close(top_logprobs.values(), logprobs.values()));
 }
 
+TEST_P(Sample, ALoneRowIsFlaggedForABadSettingLikeARowOfABatch) {
+  const Tensor x = floats({1, 2}, {2});
+  const Tensor temperature = floats({-1}, {});
+  EXPECT_THAT(tokens(x, {.on_invalid = OnInvalid::kFlag, .temperature = temperature.input()}),
+              ElementsAre(-1));
+
+  Tensor token = empty({}, DType::kInt64);
+  Tensor status = empty({}, DType::kInt32);
+  const SampleRequest requests[] = {{.top_p = 2}};
+  sample_requests(context(), x, requests, {token, status}, OnInvalid::kFlag);
+  EXPECT_THAT(status.integers(), ElementsAre(static_cast<int64_t>(SampleStatus::kBadSetting)));
+}
+
+TEST_P(Sample, ATokenMayNotOverwriteItsOwnStep) {
+  Tensor step = ids({3}, {});
+  const auto call = [&] {
+    sample(context(), floats({1, 2}, {2}), step, {.seed = 1, .step = step.input()});
+  };
+  EXPECT_THAT(message_of<ValueError>(call), HasSubstr("sample: tokens overlaps step"));
+}
+
 TEST_P(Sample, DeferredChecksThrowLater) {
   context().set_deferred_checks(true);
   EXPECT_THAT(tokens(floats({0, 1, kNaN, 0}, {2, 2}), {.temperature = 0}), ElementsAre(1, -1));
