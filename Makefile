@@ -1,28 +1,31 @@
 # Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
-.PHONY: help run test test-cpp test-python test-packages test-sanitizers build lint bench \
-	perplexity extension gpu-deps gpu-check tools clean
+.PHONY: help run test test-cpp test-python test-packages test-sanitizers test-large \
+	test-portable test-aarch64 test-clang test-highway build lint bench perplexity extension gpu-deps \
+	gpu-check tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
 JOBS ?= $(shell nproc)
+FUZZ_SEEDS ?= 4000
+HIGHWAY ?= build/newest-highway/include
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 endif
 
-# Configures and builds the preset $(1), or only its targets $(2).
-preset = cmake --preset $(1) --log-level=WARNING && \
+# Configures and builds the preset $(1), or only its targets $(2). $(3) are more CMake options.
+preset = cmake --preset $(1) --log-level=WARNING $(3) && \
 	cmake --build build/$(1) --parallel $(JOBS) $(if $(2),--target $(2))
 ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
 
 run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-packages test-sanitizers ## Run every test
+test: test-cpp test-python test-packages test-sanitizers ## The tests that CI runs
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release)
@@ -41,6 +44,36 @@ test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBS
 test-packages: build ## Install each package outside the checkout and use it; the crate's tests
 	@scripts/need.sh gcc=gcc pkg-config=pkgconf cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt
 	tests/packaging/run.sh build/release
+
+test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's heavy tests; 10 GB
+	$(call preset,release,logitkit_large_tests)
+	build/release/tests/logitkit_large_tests --gtest_brief=1
+	$(call preset,asan,logitkit_tests)
+	LOGITKIT_FUZZ_SEEDS=$(FUZZ_SEEDS) build/asan/tests/logitkit_tests --gtest_filter='*Fuzz*'
+	$(PYTHON_RUN) -m pytest -q -m large
+
+test-portable: test-aarch64 test-clang test-highway ## The next three
+
+test-aarch64: tools ## The C++ tests, cross-compiled for 64-bit Arm and run under qemu
+	@scripts/need.sh aarch64-linux-gnu-g++=g++-aarch64-linux-gnu qemu-aarch64=qemu-user googletest
+	$(call preset,aarch64,logitkit_tests)
+	$(call ctest,aarch64)
+
+test-clang: tools ## The C++ tests and the CUDA stand-in, built by clang
+	@scripts/need.sh clang++=clang libgtest-dev libgmock-dev libdnnl-dev libomp-dev
+	$(call preset,clang,logitkit_tests)
+	$(call ctest,clang)
+
+test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests with the newest Highway, or HIGHWAY=folder
+	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
+	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
+	$(call ctest,highway)
+
+build/newest-highway/include/hwy/highway.h:
+	@command -v micromamba >/dev/null || \
+		{ echo "Install micromamba, or set HIGHWAY to the folder that holds hwy/." >&2; exit 2; }
+	micromamba create --yes --quiet --no-deps --prefix $(CURDIR)/build/newest-highway \
+		--override-channels --channel conda-forge libhwy
 
 build: tools .venv/installed ## Build everything into build/release
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev

@@ -12,7 +12,7 @@ file(GLOB oracle_sources CONFIGURE_DEPENDS oracle/*.cpp)
 add_library(logitkit_oracle SHARED ${oracle_sources})
 target_link_libraries(logitkit_oracle PRIVATE logitkit_settings)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp stress/*.cpp)
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   file(GLOB standin_sources CONFIGURE_DEPENDS cuda_standin/*_test.cpp)
   list(APPEND sources ${standin_sources})
@@ -25,8 +25,22 @@ target_link_libraries(logitkit_test_support PUBLIC logitkit_objects GTest::gmock
 add_executable(logitkit_tests ${sources})
 target_link_libraries(logitkit_tests PRIVATE logitkit_objects logitkit_test_support logitkit_oracle
                                              GTest::gmock_main)
-# The tests' own code is not worth the optimiser's time.
+# The tests' own code is not worth the optimiser's time, except where it fills the fuzzer's tensors.
 target_compile_options(logitkit_tests PRIVATE -O0)
+set_source_files_properties(stress/operand.cpp PROPERTIES COMPILE_OPTIONS -O1)
+# Lets stress/allocation_test.cpp make operator new fail.
+target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_Znwm)
+
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  set_source_files_properties(cpp/context_test.cpp PROPERTIES COMPILE_DEFINITIONS LOGITKIT_EMULATED)
+endif()
+
+# Tensors of more than 2^31 elements, for `make test-large`.
+file(GLOB large_sources CONFIGURE_DEPENDS large/*.cpp)
+add_executable(logitkit_large_tests EXCLUDE_FROM_ALL ${large_sources})
+target_link_libraries(logitkit_large_tests PRIVATE logitkit_objects logitkit_test_support
+                                                   GTest::gmock_main)
+target_compile_options(logitkit_large_tests PRIVATE -O0)
 
 set(shards 2)
 foreach(shard RANGE 1 ${shards})

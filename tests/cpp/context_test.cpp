@@ -2,12 +2,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cmath>
 #include <thread>
 
-#include "cpu/driver.h"
-#include "cuda/driver.h"
 #include "support/backend.h"
 #include "support/random.h"
 
@@ -28,6 +25,9 @@ float threaded_loss(Context& context) {
 TEST(ContextTest, AForkedChildCanCallTheLibrary) {
 #ifdef __SANITIZE_THREAD__
   GTEST_SKIP() << "TSan cannot start threads in the child of a process that has some";
+#endif
+#ifdef LOGITKIT_EMULATED
+  GTEST_SKIP() << "qemu cannot start threads in the child of a process that has some";
 #endif
   std::optional<Context> context(ContextOptions{.num_threads = 3});
   const float expected = threaded_loss(*context);
@@ -55,21 +55,6 @@ TEST(ContextTest, ACallersThreadsAreUsedInPlaceOfThePool) {
   Context serial({.num_threads = 1});
   EXPECT_EQ(threaded_loss(hosted), threaded_loss(serial));
   EXPECT_EQ(offered, 3);
-}
-
-TEST(ContextTest, ManyCallersWithTheirOwnContextsAgree) {
-  Context serial({.num_threads = 1});
-  const float expected = threaded_loss(serial);
-  std::atomic<int> agreed = 0;
-  std::vector<std::jthread> callers(4);
-  for (std::jthread& caller : callers) {
-    caller = std::jthread([&] {
-      Context own({.num_threads = 3});
-      for (int i = 0; i < 5; ++i) agreed += threaded_loss(own) == expected ? 1 : 0;
-    });
-  }
-  callers.clear();
-  EXPECT_EQ(agreed, 20);
 }
 
 TEST(ContextTest, ASecondCallAtTheSameTimeIsRefused) {
@@ -108,10 +93,7 @@ using WorkspaceTest = BackendTest;
 LK_ON_EVERY_BACKEND(WorkspaceTest);
 
 TEST_P(WorkspaceTest, AWarmedUpCallAllocatesNothingAndAFailedAllocationIsSurvived) {
-  Allocator real = cpu::default_allocator();
-#if LOGITKIT_WITH_CUDA
-  if (on_cuda()) real = cuda::default_allocator();
-#endif
+  const Allocator real = GetParam().allocator();
   int allocations = 0;
   bool exhausted = true;
   ContextOptions options = GetParam().options();

@@ -3,15 +3,31 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/driver.h"
+#include "cuda/driver.h"
 #include "math/number.h"
 
 namespace logitkit::test {
+
+Allocator Backend::allocator() const {
+#if LOGITKIT_WITH_CUDA
+  if (is_cuda()) return cuda::default_allocator();
+#endif
+  return cpu::default_allocator();
+}
 
 std::vector<Backend> all_backends() {
   std::vector<Backend> backends;
   const Info facts = info();
   for (const std::string& target : facts.simd_targets) backends.push_back({target});
   if (facts.built_with_cuda) backends.push_back({"cuda"});
+  return backends;
+}
+
+std::vector<Backend> one_backend_a_device() {
+  std::vector<Backend> backends = all_backends();
+  const auto is_cpu = [](const Backend& backend) { return !backend.is_cuda(); };
+  backends.erase(std::remove_if(backends.begin() + 1, backends.end(), is_cpu), backends.end());
   return backends;
 }
 

@@ -31,12 +31,16 @@ struct Backend {
   ContextOptions options() const {
     return {.device = device(), .simd_target = is_cuda() ? "" : name};
   }
+  // The one that a context has by default.
+  Allocator allocator() const;
   friend std::ostream& operator<<(std::ostream& out, const Backend& backend) {
     return out << backend.name;
   }
 };
 
 std::vector<Backend> all_backends();
+// The best SIMD target, and CUDA.
+std::vector<Backend> one_backend_a_device();
 
 class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:
@@ -61,6 +65,12 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
 // Runs every TEST_P of a BackendTest suite on every back end.
 #define LK_ON_EVERY_BACKEND(Suite)                                                           \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(::logitkit::test::all_backends()), \
+                           ::testing::PrintToStringParamName())
+
+// For costly suites about what all SIMD targets share.
+#define LK_ON_EVERY_DEVICE(Suite)                                                         \
+  INSTANTIATE_TEST_SUITE_P(On, Suite,                                                     \
+                           ::testing::ValuesIn(::logitkit::test::one_backend_a_device()), \
                            ::testing::PrintToStringParamName())
 
 // The error that `action` throws. If it throws none, the test fails.

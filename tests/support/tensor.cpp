@@ -100,6 +100,11 @@ void Memory::read(size_t offset, void* to, size_t bytes) const {
 #endif
 }
 
+void Memory::fence(size_t offset, size_t bytes, bool fenced) const {
+  if (__asan_poison_memory_region == nullptr) return;
+  (fenced ? __asan_poison_memory_region : __asan_unpoison_memory_region)(data_ + offset, bytes);
+}
+
 Tensor::Tensor(Device device, DType dtype, const Dims& shape, const Placement& placement)
     : places_(element_places(dtype, shape, placement)),
       image_(image_size(places_, dtype), kGuard),
@@ -125,15 +130,13 @@ Tensor::~Tensor() {
   fence_off_guards(false);
 }
 
-// Under AddressSanitizer even a read of a guard fails, to the 8 bytes that it tracks.
 void Tensor::fence_off_guards(bool fenced) const {
-  if (__asan_poison_memory_region == nullptr) return;
-  if (!fenced) return __asan_unpoison_memory_region(memory_.data(), image_.size());
-  __asan_poison_memory_region(memory_.data(), image_.size());
+  memory_.fence(0, image_.size(), fenced);
+  if (!fenced || __asan_poison_memory_region == nullptr) return;
   const int64_t size = dtype_size(dtype());
   for (size_t begin = 0, end = 1; begin < places_.size(); begin = end++) {
     while (end < places_.size() && places_[end] == places_[end - 1] + size) ++end;
-    __asan_unpoison_memory_region(memory_.data() + places_[begin], (end - begin) * size);
+    memory_.fence(places_[begin], (end - begin) * size, false);
   }
 }
 

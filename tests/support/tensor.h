@@ -22,6 +22,8 @@ class Memory {
   // Both wait for the whole device first.
   void write(size_t offset, const void* from, size_t bytes) const;
   void read(size_t offset, void* to, size_t bytes) const;
+  // Under AddressSanitizer even a read of fenced bytes fails, to the 8 bytes that it tracks.
+  void fence(size_t offset, size_t bytes, bool fenced) const;
 
  private:
   Device device_;
