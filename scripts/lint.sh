@@ -10,6 +10,10 @@ sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werr
 .venv/bin/ruff check .
 .venv/bin/mypy python/logitkit benchmarks examples
 
+for function in $(grep -o '\blk_[a-z_]*(' include/logitkit/c_api.h | tr -d '('); do
+  grep -rqw "$function" tests/stress || { echo "tests/stress/ never calls $function" >&2; exit 1; }
+done
+
 # The stand-in lets clang read the CUDA sources as C++. One SIMD target is enough to see all code.
 cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
   -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \

@@ -12,7 +12,7 @@ file(GLOB oracle_sources CONFIGURE_DEPENDS oracle/*.cpp)
 add_library(logitkit_oracle SHARED ${oracle_sources})
 target_link_libraries(logitkit_oracle PRIVATE logitkit_settings)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp stress/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp stress/*.cpp)
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   file(GLOB standin_sources CONFIGURE_DEPENDS cuda_standin/*_test.cpp)
   list(APPEND sources ${standin_sources})

@@ -23,7 +23,7 @@ constexpr int64_t kSumsPerThread = 4;
 
 // Blocks that a multiprocessor must hold. It sets a register budget that no kernel spills from.
 template <bool kPlain>
-constexpr int kResidentBlocks = kPlain ? 3 : 2;
+[[maybe_unused]] constexpr int kResidentBlocks = kPlain ? 3 : 2;
 
 template <class T>
 using ArgsFor = CrossEntropyArgs<RealOf<T>>;

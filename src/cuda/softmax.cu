@@ -9,7 +9,7 @@ namespace logitkit::cuda {
 namespace {
 
 // Blocks that a multiprocessor must hold. It sets a register budget that no kernel spills from.
-constexpr int kResidentBlocks = 2;
+[[maybe_unused]] constexpr int kResidentBlocks = 2;
 constexpr int kPacksInFlight = 2;
 
 template <class Real>
