@@ -62,14 +62,15 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest&
   call.check_float("logits", request.logits);
   check_ids_of_rows(call, "ids", request.ids, "logits", request.logits);
   const NumberOrView entropy_upstream = request.upstream.entropy.value_or(0.0);
-  const std::optional<View> entropy = request.results ? request.results->entropy : std::nullopt;
+  const View* entropy =
+      request.results && request.results->entropy ? &*request.results->entropy : nullptr;
   TokenLogprobsProblem problem{
       .entropy_upstream = number_source(call, "upstream", entropy_upstream),
       .has_entropy_upstream = request.upstream.entropy.has_value()};
   check_outputs(call, request);
-  if (entropy) problem.entropy = {entropy->data, entropy->dtype, 0};
+  if (entropy != nullptr) problem.entropy = {entropy->data, entropy->dtype, 0};
   problem.positions = fold_layout<TokenLogprobsProblem::kOperands>(
-      request.ids.shape, {entropy ? entropy->strides : Dims{},
+      request.ids.shape, {entropy != nullptr ? entropy->strides : Dims{},
                           upstream_strides(call, entropy_upstream, request.ids.shape)});
 
   CrossEntropyProblem& tokens = problem.tokens;
