@@ -64,7 +64,7 @@ test-clang: tools ## The C++ tests and the CUDA stand-in, built by clang
 	$(call preset,clang,logitkit_tests)
 	$(call ctest,clang)
 
-test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests with the newest Highway, or HIGHWAY=folder
+test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest Highway, or HIGHWAY=dir
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
 	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
 	$(call ctest,highway)
