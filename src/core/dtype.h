@@ -19,6 +19,10 @@ LK_HOST_DEVICE constexpr bool is_unsigned(DType dtype) {
   return is_integer(dtype) && static_cast<int>(dtype) % 2 == 0;
 }
 
+LK_HOST_DEVICE constexpr bool is_complex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
 // The four types that operators compute with.
 LK_HOST_DEVICE constexpr bool is_float(DType dtype) {
   return dtype >= DType::kFloat16 && dtype <= DType::kFloat64;

@@ -113,10 +113,12 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahe
     // An ordinary store into a line that is streamed would fetch it after all, so the elements
     // before the first whole line go through a buffer.
     Out head[std::max<int64_t>(kN, kCacheLine / sizeof(Out))];
-    const size_t head_bytes = -reinterpret_cast<uintptr_t>(out) % kCacheLine;
-    const auto head_count = static_cast<int64_t>(head_bytes / sizeof(Out));
-    for (; i < head_count; i += kN) store(produce(i), head + i);
-    if (head_bytes > 0) std::memcpy(out, head, head_bytes);
+    const auto head_count =
+        static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(Out));
+    if (head_count > 0) {
+      for (; i < head_count; i += kN) store(produce(i), head + i);
+      std::memcpy(out, head, head_count * sizeof(Out));
+    }
     i = streamed_to = write_lines<true>(out, head_count, count, ahead, produce);
   } else {
     i = write_lines<false>(out, 0, count, ahead, produce);

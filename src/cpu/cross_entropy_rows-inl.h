@@ -1,4 +1,4 @@
-// Cross-entropy's second pass over long rows, which writes their gradients, and the two together.
+// Cross-entropy's second pass along rows, which writes their gradients, and the two together.
 #if defined(LOGITKIT_CPU_CROSS_ENTROPY_ROWS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_CROSS_ENTROPY_ROWS_INL_H_
 #undef LOGITKIT_CPU_CROSS_ENTROPY_ROWS_INL_H_

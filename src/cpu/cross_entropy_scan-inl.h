@@ -1,4 +1,4 @@
-// Cross-entropy's first pass over long rows: their statistics.
+// Cross-entropy's first pass along rows: their statistics.
 #if defined(LOGITKIT_CPU_CROSS_ENTROPY_SCAN_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_CROSS_ENTROPY_SCAN_INL_H_
 #undef LOGITKIT_CPU_CROSS_ENTROPY_SCAN_INL_H_

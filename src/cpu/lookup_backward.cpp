@@ -84,8 +84,8 @@ struct Columns {
   // A few terms are summed in registers, in the same order.
   HWY_INLINE void sum_into(const Term* first, const Term* end, const OutStrip& to,
                            bool stream) const {
-    if (end - first > kMostTermsInRegisters || (count >= kLanes<Real> && stride * to.stride != 1) ||
-        stride < 0) {
+    const bool is_dense = stride == 1 && to.stride == 1;
+    if (end - first > kMostTermsInRegisters || (count >= kLanes<Real> && !is_dense)) {
       return sum_in_memory(first, end, to, stream);
     }
     T* const out = to.as<T>();

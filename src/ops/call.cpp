@@ -101,8 +101,7 @@ void Call::check_view_anywhere(const char* name, const ConstView& view) const {
   if (view.data == nullptr) {
     fail(name, {}, text(name, " has shape ", view.shape, " but its data is null."));
   }
-  const bool is_complex = view.dtype == DType::kComplex64 || view.dtype == DType::kComplex128;
-  const int alignment = dtype_size(view.dtype) / (is_complex ? 2 : 1);
+  const int alignment = dtype_size(view.dtype) / (is_complex(view.dtype) ? 2 : 1);
   if (reinterpret_cast<uintptr_t>(view.data) % alignment != 0) {
     fail(name, {},
          text(name, " is ", view.dtype, " but its data is not aligned to ", alignment, " bytes."));

@@ -17,8 +17,6 @@
 namespace logitkit {
 namespace {
 
-bool is_complex(DType dtype) { return dtype == DType::kComplex64 || dtype == DType::kComplex128; }
-
 Dims part_of(const Dims& dims, int first, int count) {
   return Dims(std::span(dims.begin() + first, static_cast<size_t>(count)));
 }

@@ -58,6 +58,24 @@ TEST_P(Compare, OnlyEqualInfinitiesMatch) {
   EXPECT_TRUE(all_close({unequal.max_abs, unequal.mare}, {kInf, kInf}));
 }
 
+TEST_P(Compare, MaskedLogitsAreCountedAndHideNoMismatch) {
+  std::vector<double> golden(3000, -kInf);
+  for (size_t i = 0; i < golden.size(); i += 10) golden[i] = 1;
+  std::vector<double> actual = golden;
+  actual[1500] = 1.5;
+  const Comparison finite = of(actual, golden);
+  EXPECT_EQ(finite.inf_count, 2700);
+  EXPECT_EQ(finite.golden_inf_count, 2700);
+  EXPECT_EQ(finite.mismatch_count, 1);
+  EXPECT_EQ(finite.worst_index, Dims{1500});
+  actual[2001] = kInf;
+  actual[2501] = 0;
+  const Comparison unmasked = of(actual, golden);
+  EXPECT_EQ(unmasked.inf_count, 2699);
+  EXPECT_EQ(unmasked.mismatch_count, 3);
+  EXPECT_EQ(unmasked.worst_index, Dims{2001});
+}
+
 TEST_P(Compare, TheCoarserDtypeSetsTheTolerance) {
   const std::pair<DType, double> rtols[] = {{DType::kBFloat16, 1.6e-2},
                                             {DType::kFloat16, 1e-3},

@@ -326,16 +326,26 @@ TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
     DType dtype;
     int64_t width;
     double smoothing;
+    bool weighted = false;
+    bool soft = false;
   };
-  for (const Form& form : {Form{DType::kBFloat16, 1031, 0}, Form{DType::kBFloat16, 5003, 0},
-                           Form{DType::kFloat32, 40009, 0}, Form{DType::kFloat64, 2048, 0},
-                           Form{DType::kFloat16, 5003, 0.1}, Form{DType::kFloat32, 21, 0}}) {
+  for (const Form& form :
+       {Form{DType::kFloat32, 5003, 0.1}, Form{DType::kFloat32, 40009, 0.1, true},
+        Form{DType::kFloat32, 5003, 0.1, false, true}, Form{DType::kFloat64, 1031, 0, true, true},
+        Form{DType::kFloat32, 300, 0}, Form{DType::kBFloat16, 1031, 0},
+        Form{DType::kBFloat16, 5003, 0}, Form{DType::kFloat32, 40009, 0},
+        Form{DType::kFloat64, 2048, 0}, Form{DType::kFloat16, 5003, 0.1},
+        Form{DType::kFloat32, 21, 0}}) {
     Values row(form.width);
     for (int64_t c = 0; c < form.width; ++c) row[c] = 3 * std::sin(c) + std::log1p(c / 3000);
     const Tensor logits = floats(row, {form.width}, form.dtype);
-    const Tensor target = ids({form.width / 2}, {});
-    const CrossEntropyOptions options{.reduction = Reduction::kSum,
-                                      .label_smoothing = form.smoothing};
+    Values shares(form.width);
+    for (int64_t c = 0; c < form.width; ++c) shares[c] = 1 + std::cos(c);
+    const Tensor spread = floats(shares, {form.width}, form.dtype);
+    const Tensor label = ids({form.width / 2}, {});
+    const ConstView target = form.soft ? spread.input() : label.input();
+    CrossEntropyOptions options{.reduction = Reduction::kSum, .label_smoothing = form.smoothing};
+    if (form.weighted) options.weight = spread.input();
     Tensor loss = empty({});
     Tensor one_row = empty({form.width}, form.dtype);
     cross_entropy_with_grad(context(), logits, target, loss, one_row, options);
@@ -345,8 +355,10 @@ TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
     const Memory grad(device(), rows * expected.size());
     const Dims shape{rows, form.width};
     cross_entropy_with_grad(context(), {logits.input().data, form.dtype, shape, {0, 1}},
-                            {target.input().data, target.dtype(), {rows}, {0}}, loss,
-                            {grad.data(), form.dtype, shape, contiguous_strides(shape)}, options);
+                            form.soft ? ConstView{target.data, target.dtype, shape, {0, 1}}
+                                      : ConstView{target.data, target.dtype, {rows}, {0}},
+                            loss, {grad.data(), form.dtype, shape, contiguous_strides(shape)},
+                            options);
     for (int64_t n = 0; n < rows; ++n) {
       ASSERT_EQ(std::memcmp(grad.data() + n * expected.size(), expected.data(), expected.size()), 0)
           << "row " << n << " of width " << form.width;

@@ -174,7 +174,7 @@ LK_ON_EVERY_BACKEND(IdsProperty);
 TEST_P(IdsProperty, Embedding) {
   for (uint64_t seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);
-    const Dims table{1 + random.below(100), random.pick({0, 1, 3, 16, 17, 40})};
+    const Dims table{1 + random.below(100), random.pick({0, 1, 3, 5, 8, 9, 16, 17, 40, 100})};
     const Dims shape = random_shape(random, random.below(3));
     const std::vector<int64_t> places = random.integers(element_count(shape), table[0]);
     const Tensor input = ids(places, shape, random.pick_from(kIdTypes), random.placement(shape));
@@ -226,6 +226,42 @@ TEST_P(IdsProperty, Gather) {
       gather_backward(context(), dim, chosen, upstream, grad);
     };
     check(random, tried);
+  }
+}
+
+TEST_P(IdsProperty, GatherNamesTheFirstBadIdAndServesTheOthersInEveryLoop) {
+  context().set_deferred_checks(true);
+  Random random(3);
+  for (const Dims& shape : {Dims{300, 2, 1}, {300, 2, 3}, {40, 16, 1}, {3, 600, 1}, {5, 9, 20}}) {
+    SCOPED_TRACE(text(shape));
+    const int64_t count = element_count(shape);
+    std::vector<int64_t> places = random.integers(count, shape[1]);
+    const int64_t first_bad = count / 3 + 1;
+    places[first_bad] = shape[1];
+    places[first_bad + shape[1] * shape[2] - 1] = -1;
+    const Tensor table = floats(random.normals(count, 1), shape);
+    const std::vector<double> stored = table.values();
+    std::vector<double> expected(count, kNaN);
+    std::vector<double> expected_grad(count);
+    for (int64_t i = 0; i < count; ++i) {
+      if (places[i] < 0 || places[i] >= shape[1]) continue;
+      const int64_t source =
+          offset_at(i, shape, {shape[1] * shape[2], 0, 1}) + places[i] * shape[2];
+      expected[i] = stored[source];
+      ++expected_grad[source];
+    }
+    const auto names_the_first = [&] {
+      EXPECT_THAT(message_of<IndexError>([&] { context().check(); }),
+                  ::testing::HasSubstr(text("] is ", shape[1], ",")));
+    };
+    const Tensor chosen = ids(places, shape);
+    Tensor out = empty(shape);
+    gather(context(), table, 1, chosen, out);
+    names_the_first();
+    EXPECT_TRUE(all_close(out.values(), expected, 0));
+    gather_backward(context(), 1, chosen, floats(std::vector<double>(count, 1), shape), out);
+    names_the_first();
+    EXPECT_EQ(out.values(), expected_grad);
   }
 }
 

@@ -273,6 +273,16 @@ TEST_P(Ids, HalfPrecisionGradientsAreSummedInFloat) {
   }
 }
 
+TEST_P(Ids, TheSumOfAVeryFrequentIdDoesNotDrift) {
+  constexpr int64_t kCount = 20000;
+  for (const int64_t width : {1, 7, 8}) {
+    Tensor grad = empty({2, width});
+    embedding_backward(context(), ids(std::vector<int64_t>(kCount, 1), {kCount}),
+                       floats(std::vector<double>(kCount * width, 0.1), {kCount, width}), grad);
+    EXPECT_TRUE(all_close({grad.values().front(), grad.values().back()}, {0, 0.1 * kCount}));
+  }
+}
+
 TEST_P(Ids, DeferredChecksMarkTheBadPlacesAndThrowLater) {
   context().set_deferred_checks(true);
   for (const int64_t width : {1, 3, 40}) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/layout.h"
+#include "core/text.h"
 #include "support/backend.h"
 #include "support/rows.h"
 
@@ -86,6 +87,33 @@ class Softmax : public BackendTest {
     forward(context(), floats(row, {std::ssize(row)}), out, -1);
     return out.values();
   }
+
+  void expect_float64(Random& random, const Dims& shape, int axis, DType dtype, bool dense) {
+    const Dims reduced = without_axis(shape, axis);
+    const auto placed = [&](const Dims& dims) {
+      return dense ? Placement{} : random.placement(dims);
+    };
+    const Tensor x =
+        floats(random_logits(random, element_count(shape)), shape, dtype, placed(shape));
+    const Tensor g = floats(random.normals(x.size(), 1), shape, dtype, placed(shape));
+    const Tensor row_g =
+        floats(random.normals(element_count(reduced), 1), reduced, dtype, placed(reduced));
+    const Reference expected(x.values(), g.values(), row_g.values(), AxisRows(shape, axis));
+    Tensor out = empty(shape, dtype, placed(shape));
+    Tensor sums = empty(reduced, dtype, placed(reduced));
+    softmax(context(), x, out, axis);
+    ASSERT_TRUE(expected.probs.matches(out));
+    log_softmax(context(), x, out, axis);
+    ASSERT_TRUE(expected.logs.matches(out));
+    logsumexp(context(), x, sums, axis);
+    ASSERT_TRUE(expected.sums.matches(sums));
+    softmax_backward(context(), x, g, out, axis);
+    ASSERT_TRUE(expected.probs_grad.matches(out));
+    log_softmax_backward(context(), x, g, out, axis);
+    ASSERT_TRUE(expected.logs_grad.matches(out));
+    logsumexp_backward(context(), x, row_g, out, axis);
+    ASSERT_TRUE(expected.sums_grad.matches(out));
+  }
 };
 LK_ON_EVERY_BACKEND(Softmax);
 
@@ -127,36 +155,23 @@ TEST_P(Softmax, WrongOutputsAreNamed) {
 
 TEST_P(Softmax, RandomLayoutsAndTheirGradientsMatchFloat64) {
   Random random(3);
-  for (int trial = 0; trial < 50; ++trial) {
+  for (int trial = 0; trial < 80 && !HasFailure(); ++trial) {
     SCOPED_TRACE(trial);
     int axis = 0;
     const Dims shape = random_shape(random, axis);
-    const Dims reduced = without_axis(shape, axis);
-    const DType dtype = random.pick_from(kFloatTypes);
-    const auto placed = [&](const Dims& dims) {
-      return trial % 3 == 0 ? Placement{} : random.placement(dims);
-    };
-    const Tensor x =
-        floats(random_logits(random, element_count(shape)), shape, dtype, placed(shape));
-    const Tensor g = floats(random.normals(x.size(), 1), shape, dtype, placed(shape));
-    const Tensor row_g =
-        floats(random.normals(element_count(reduced), 1), reduced, dtype, placed(reduced));
-    const Reference expected(x.values(), g.values(), row_g.values(), AxisRows(shape, axis));
-    Tensor out = empty(shape, dtype, placed(shape));
-    Tensor sums = empty(reduced, dtype, placed(reduced));
-    softmax(context(), x, out, axis);
-    ASSERT_TRUE(expected.probs.matches(out));
-    log_softmax(context(), x, out, axis);
-    ASSERT_TRUE(expected.logs.matches(out));
-    logsumexp(context(), x, sums, axis);
-    ASSERT_TRUE(expected.sums.matches(sums));
-    softmax_backward(context(), x, g, out, axis);
-    ASSERT_TRUE(expected.probs_grad.matches(out));
-    log_softmax_backward(context(), x, g, out, axis);
-    ASSERT_TRUE(expected.logs_grad.matches(out));
-    logsumexp_backward(context(), x, row_g, out, axis);
-    ASSERT_TRUE(expected.sums_grad.matches(out));
+    expect_float64(random, shape, axis, random.pick_from(kFloatTypes), trial % 3 == 0);
   }
+}
+
+TEST_P(Softmax, ShortRunsFewStridedRowsAndVeryLongOnesMatchFloat64) {
+  Random random(5);
+  context().set_num_threads(3);
+  for (const Dims& shape : {Dims{150, 5, 2}, {7, 40, 49}, {3, 1100, 2}, {1, 700, 40}}) {
+    SCOPED_TRACE(text(shape));
+    for (const DType dtype : kFloatTypes) expect_float64(random, shape, 1, dtype, true);
+  }
+  // Too long for its exponentials to be kept.
+  if (!on_cuda()) expect_float64(random, {(1 << 19) + 9}, 0, DType::kFloat32, true);
 }
 
 TEST_P(Softmax, BitsDependNeitherOnThreadsNorOnTheBatch) {

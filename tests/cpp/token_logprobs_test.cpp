@@ -122,8 +122,9 @@ TEST_P(Logprobs, AgreesWithTheOracle) {
   Random random(6);
   for (int round = 0; round < 60; ++round) {
     SCOPED_TRACE(round);
-    const int64_t classes = random.pick<int64_t>({1, 2, 7, 33, 100, 1024, 1031, 5003});
-    const Dims positions{random.below(3) + 1, random.below(3)};
+    const int64_t classes = random.pick<int64_t>({1, 2, 7, 33, 100, 300, 1024, 1031, 5003});
+    const Dims positions{random.below(classes <= 300 ? 6000 / (classes + 20) : 3) + 1,
+                         random.below(3)};
     const Dims shape{positions[0], positions[1], classes};
     const int64_t count = positions[0] * positions[1];
     const DType dtype = random.pick_from(kFloatTypes);

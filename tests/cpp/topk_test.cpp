@@ -36,6 +36,23 @@ TEST_P(Topk, IndicesAreDistinctEvenAmongMaskedValues) {
   EXPECT_THAT(indices_of(row, 4), ElementsAre(7777, 0, 1, 2));
 }
 
+TEST_P(Topk, RisingLevelAndTiedRowsMatchASort) {
+  for (const int64_t size : {4, 45, 200, 20000}) {
+    for (const int64_t steps : {size, int64_t{7}, int64_t{1}}) {
+      std::vector<double> row(size);
+      for (int64_t i = 0; i < size; ++i) row[i] = static_cast<double>(int64_t{i * steps / size});
+      for (const double odd : {0.0, kInf, kNaN}) {
+        row[size / 3] = odd;
+        const std::vector<int64_t> order = oracle::ranking(row);
+        for (const int64_t k : {int64_t{2}, std::min<int64_t>(size, 50), size / 2}) {
+          ASSERT_EQ(indices_of(row, k), std::vector(order.begin(), order.begin() + k))
+              << k << " of " << size << " in " << steps << " steps, with " << odd;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Topk, KMustBeWithinTheAxis) {
   EXPECT_THAT(indices_of({1, 2}, 0), ElementsAre());
   EXPECT_THAT(message_of<ValueError>([&] {

@@ -67,6 +67,14 @@ TEST_P(VocabParallel, ASliceMayBeAllMaskedAndARowNaN) {
   }
 }
 
+TEST_P(VocabParallel, AnAllMaskedSliceOfAnyWidthAddsNothing) {
+  for (const int64_t width : {5, 100, 3000}) {
+    Values row(2 * width, -kInf);
+    for (int64_t c = 0; c < width; ++c) row[c] = std::sin(c);
+    expect_whole(floats(row, {1, 2 * width}), ids({3}, {1}), {0, width}, {});
+  }
+}
+
 TEST_P(VocabParallel, UnevenSlicesGiveTheWhole) {
   Random random(6);
   for (int round = 0; round < 30; ++round) {
