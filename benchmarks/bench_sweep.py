@@ -16,8 +16,8 @@ WIDTHS = (2, 3, 8, 16, 31, 32, 64, 100, 256, 1000, 4096, 32768, 262144)
 # Dtypes, layouts and options are swept at these.
 FEW_WIDTHS = (4, 100, 32768)
 ELEMENTS = 1 << 21
-# Below this many elements, a time is mostly that of the call from Python.
-FEWEST_ELEMENTS = 1 << 14
+# Below this many elements, the call from Python is much of the time.
+FEWEST_ELEMENTS = 1 << 18
 
 
 def _columns(rows: int, width: int, inner: int) -> Tensor:
@@ -70,7 +70,7 @@ def shapes(operator: Operator) -> Iterator[Shape]:
 def sweep(settings: Settings) -> Iterator[Table]:
     columns = ["operator", "cases", "slower", "median", "lowest", "at"]
     large = Table(f"Speed-up over eager PyTorch, from {FEWEST_ELEMENTS:,} elements", columns)
-    small = Table("The same on one short row, where the call from Python takes the time", columns)
+    small = Table("The same below that size, where the call from Python counts", columns)
     every = Table("Each case (ms)", ["operator", "input", "logitkit", "eager", "speed-up"])
     for name, operator in OPERATORS.items():
         found: dict[str, dict[Shape, float]] = {large.title: {}, small.title: {}}

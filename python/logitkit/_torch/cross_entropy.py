@@ -205,7 +205,9 @@ _backward = operators.define(
     _run_backward,
     _backward_outputs,
     operators.once_only("cross_entropy"),
-    schema=_schema("Tensor stats, Tensor upstream, bool for_input, bool for_target", "(Tensor, Tensor)"),
+    schema=_schema(
+        "Tensor stats, Tensor upstream, bool for_input, bool for_target", "(Tensor, Tensor)"
+    ),
 )
 _fused = operators.register(
     "cross_entropy_with_grad",
