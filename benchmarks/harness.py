@@ -24,6 +24,9 @@ DTYPE_NAMES = {
 
 # A sample is at least this long, so that the clock and the loop do not show.
 _SHORTEST_SAMPLE_SECONDS = 0.004
+# A short job starts with its threads awake and its data in the cache. The L3 cache takes a few calls
+# to fill, and with fewer the first contender would warm it for the next.
+_WARMING_CALLS = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str
     for _ in range(repeats):
         for name, job in jobs.items():
             if calls[name] > 1:
-                job()  # A short job starts with its data in the cache and its threads awake.
+                sample(job, _WARMING_CALLS)
             times[name].append(sample(job, calls[name]))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
 
