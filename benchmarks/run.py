@@ -66,7 +66,7 @@ def main() -> None:
             if table.rows:
                 print(table.markdown(), flush=True)
                 section += f"{table.markdown()}\n"
-        if arguments.update:
+        if arguments.update and "|" in section:  # A family may have no table for this device.
             replace_section(arguments.update, f"{arguments.device} {family}", section)
             chart.update(arguments.update)
 
