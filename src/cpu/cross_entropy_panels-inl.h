@@ -26,12 +26,17 @@ class PanelPasses : public PanelCuts {
     load_panels(job, tile, begin, count);
     Real* keys = keys_of(job, tile, count);
     const NextPanel next = panel_after(job, tile, begin, count);
-    if (job.keeps_powers) {
-      panel_stats(keys, count, tile.size, job.rules.map, next, stats, +result_);
-    } else if (job.writes_elements || job.problem.has_spread()) {
-      panel_stats(keys, count, tile.size, job.rules.map, next, stats);
-    } else {
+    const bool plain = !job.problem.has_spread();
+    // A loss has the same bits with and without its gradient.
+    const bool matches_forward = plain && job.problem.loss.data != nullptr;
+    if (plain && !job.writes_elements) {
       consume_panel(keys, count, tile.size, job.rules.map, next, stats);
+    } else if (job.keeps_powers || matches_forward) {
+      Real* powers = job.keeps_powers ? result_ : probabilities_;  // A plain target leaves it free.
+      panel_stats(keys, count, tile.size, job.rules.map, next, stats, powers);
+      if (matches_forward) sum_as_if_consumed(keys, powers, count, tile.size, stats);
+    } else {
+      panel_stats(keys, count, tile.size, job.rules.map, next, stats);
     }
     if (job.problem.has_spread()) {
       add_spread(job, tile, begin, count, keys, stats);

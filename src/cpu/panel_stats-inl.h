@@ -185,6 +185,32 @@ void consume_panel(Real* keys, int64_t num_classes, int64_t num_positions,
   }
 }
 
+// Sums the powers of panel_stats again in the order of consume_panel, so that `rest` has its bits.
+template <class Real>
+void sum_as_if_consumed(const Real* keys, const Real* powers, int64_t num_classes,
+                        int64_t num_positions, PanelStats<Real>& stats) {
+  const int64_t others = num_classes - 1;
+  const auto zero = splat(Real{0});
+  for (int64_t p = 0; p < num_positions; p += kLanes<Real>) {
+    auto max = load(keys + others * kPanelPitch + p);
+    auto held = load(powers + others * kPanelPitch + p);
+    auto total = zero;
+    for (int64_t c = 0, at = p; c < others;) {
+      auto group = zero;
+      for (const int64_t end = std::min(c + kGroupTerms, others); c < end; ++c, at += kPanelPitch) {
+        const auto key = load(keys + at);
+        const auto power = load(powers + at);
+        const auto rises = hn::Gt(key, max);
+        group = group + hn::IfThenElse(rises, held, power);
+        held = hn::IfThenElse(rises, power, held);
+        max = at_least(max, key);
+      }
+      total = group + total;
+    }
+    store(hn::MulAdd(load(stats.rest + p), zero, total), stats.rest + p);  // NaN stays NaN.
+  }
+}
+
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

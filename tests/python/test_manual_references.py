@@ -53,6 +53,7 @@ def test_make_targets_and_build_settings_exist(page):
         "cmake/*",
         "rust/*.rs",
         "src/*/*",
+        "tests/stress/*.cpp",
         "Makefile",
     ]
     for setting in set(re.findall(r"LOGITKIT_\w+", text)):
