@@ -50,11 +50,12 @@ class EntropyRow {
                                  const EntropyGradient<Real>& gradient, const Row<T>& grad) const {
     const bool counted = at.is_counted();
     const Real filler = at.filler();
+    const int64_t id = counted ? at.id() : 0;  // Any other may be too large to subtract from.
     for (int64_t first = first_aligned_index(grad) + int64_t{threadIdx.x} * kPack<T>;
          first < grad.size; first += step()) {
       Pack<T> pack[1] = {};
       if (counted) load_packs(logits_, first, step(), T{}, pack);
-      const int64_t distance = at.id() - first;
+      const int64_t distance = id - first;
       const int place = distance >= 0 && distance < kPack<T> ? static_cast<int>(distance) : -1;
 #pragma unroll
       for (int j = 0; j < kPack<T>; ++j) {

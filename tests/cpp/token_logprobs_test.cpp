@@ -100,6 +100,17 @@ TEST_P(Logprobs, ABadIdIsNamedOrDeferred) {
   }
 }
 
+TEST_P(Logprobs, AnExtremeIdOverflowsNothingInAMisalignedRow) {
+  context().set_deferred_checks(true);
+  for (const int64_t id : {INT64_MAX, INT64_MIN}) {
+    for (const TokenLogprobsUpstream& upstream : {TokenLogprobsUpstream{}, {1.0, 1.0}}) {
+      const Result result = run(floats(Values(18, 0), {2, 9}), ids({id, id}, {2}), upstream);
+      EXPECT_TRUE(all_close(result.grad, Values(18, kNaN)));
+      EXPECT_THROW(context().check(), IndexError);
+    }
+  }
+}
+
 TEST_P(Logprobs, RefusesBadArguments) {
   Tensor logits = floats({0, 0, 0, 0}, {2, 2});
   const Tensor tokens = ids({1, 0}, {2});
