@@ -24,8 +24,8 @@ DTYPE_NAMES = {
 
 # A sample is at least this long, so that the clock and the loop do not show.
 _SHORTEST_SAMPLE_SECONDS = 0.004
-# A short job starts with its threads awake and its data in the cache. The L3 cache takes a few calls
-# to fill, and with fewer the first contender would warm it for the next.
+# A short job starts with its threads awake and its data in the cache. The L3 cache takes a few
+# calls to fill, and with fewer the first contender would warm it for the next.
 _WARMING_CALLS = 4
 
 
