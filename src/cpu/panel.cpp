@@ -22,11 +22,11 @@ static_assert(kStaged >= kRowsAtOnce * kLongestPanel);
 template <int64_t kValue>
 constexpr std::integral_constant<int64_t, kValue> kConstant{};
 
+#if HWY_TARGET != HWY_SCALAR
+
 // The rows and columns of a square that one 128-bit block of each of as many vectors holds.
 template <class Real>
 constexpr int64_t kSide = 16 / sizeof(Real);
-
-#if HWY_TARGET != HWY_SCALAR
 
 // A vector whose 128-bit blocks lie `step` apart.
 template <class D, class Real>
