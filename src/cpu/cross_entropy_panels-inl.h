@@ -99,14 +99,14 @@ class PanelPasses : public PanelCuts {
     const VectorRules<Real> rules(job.rules);
     const bool soft = job.problem.is_soft();
     for (int64_t p = 0; p < tile.size; p += kN) {
-      const auto reference = reference_keys(load(stats.max + p));
+      const auto scaled_max = rules.scaled(reference_keys(load(stats.max + p)));
       auto total = splat(Real{0});
       auto gap = total;
       for (int64_t c = 0, at = p; c < count; ++c, at += kPanelPitch) {
         const auto mass =
             rules.spread_mass(splat(weight_of(job, begin + c)), probabilities_at(soft, at));
         total = total + mass;
-        gap = rules.add_gap(gap, mass, reference - load(keys + at));
+        gap = rules.add_gap(gap, mass, scaled_max, load(keys + at));
       }
       store(total, stats.mass + p);
       store(gap, stats.gap + p);

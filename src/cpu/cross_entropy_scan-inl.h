@@ -107,7 +107,7 @@ class SmoothingSums {
   Real reference_;
 };
 
-// The same sums for any spread target, in which a mass of 0 silences any key.
+// RowStats' `mass` and `gap` for any spread target and any keys. A mass of 0 silences its key.
 template <class Real>
 SpreadSums<Real> block_spread(const LossJob<Real>& job, const Real* keys, const Real* weights,
                               const Real* probabilities, int64_t count, Real max,
@@ -118,13 +118,13 @@ SpreadSums<Real> block_spread(const LossJob<Real>& job, const Real* keys, const 
   };
   constexpr int64_t kN = kLanes<Real>;
   constexpr int kChains = 4;  // Each sum waits for the one before.
-  const auto reference = splat(max);
+  const auto scaled_max = rules.scaled(splat(max));
   Vec<Real> mass[kChains];
   Vec<Real> gap[kChains];
   for (int j = 0; j < kChains; ++j) mass[j] = gap[j] = splat(Real{0});
   const auto add = [&](int chain, Vec<Real> own, int64_t i) HWY_ATTR {
     mass[chain] = mass[chain] + own;
-    gap[chain] = rules.add_gap(gap[chain], own, reference - load(keys + i));
+    gap[chain] = rules.add_gap(gap[chain], own, scaled_max, load(keys + i));
   };
   Prefetcher local = ahead;
   int64_t i = 0;
@@ -161,7 +161,8 @@ RowStats<Real> scan_staged_row(const LossJob<Real>& job, const Row& row, int64_t
       SmoothingSums<Real> smoothing(keys, weights, scanner.reference());
       scan_block<true>(keys, length, b, kept, buffers.backlog(), logits_ahead, scanner, smoothing);
       if (const SpreadSums<Real> sums = smoothing.finish(length); std::isfinite(sums.gap)) {
-        scanner.add_spread(sums.mass * job.rules.uniform, sums.gap * job.rules.uniform);
+        scanner.add_spread(sums.mass * job.rules.uniform,
+                           sums.gap * job.rules.uniform * job.rules.map.gap_scale);
         continue;
       }
     } else {

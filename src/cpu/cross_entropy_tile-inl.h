@@ -56,8 +56,10 @@ struct LossJob : RowsJob {
 
   bool open(int64_t index, Tile& tile) const;
   void finish(int64_t index, Tile& tile) const;
-  static auto merger() {
-    return [](const TwoParts<double>& parts, double decay) { return parts.merged(decay); };
+  auto merger() const {
+    return [gap_scale = double{rules.map.gap_scale}](const TwoParts<double>& parts, double decay) {
+      return parts.merged(decay, gap_scale);
+    };
   }
 };
 
@@ -305,6 +307,7 @@ class VectorRules {
   HWY_INLINE explicit VectorRules(const CrossEntropyRules<Real>& rules)
       : kept_(splat(rules.kept)),
         uniform_(splat(rules.uniform)),
+        gap_scale_(splat(rules.map.gap_scale)),
         exp_(rules.map.slope_log2),
         cap_(rules.map),
         has_cap_(rules.map.has_cap()) {}
@@ -313,7 +316,11 @@ class VectorRules {
     return weight * hn::MulAdd(kept_, probability, uniform_);
   }
 
-  static HWY_INLINE V add_gap(V gap, V mass, V below_max) {
+  HWY_INLINE V scaled(V max) const { return max * gap_scale_; }
+
+  // gap + weighted(mass, scaled_gap(max, key)), where `scaled_max` is scaled(max).
+  HWY_INLINE V add_gap(V gap, V mass, V scaled_max, V key) const {
+    const V below_max = hn::NegMulAdd(key, gap_scale_, scaled_max);
     return hn::MulAdd(mass, hn::IfThenZeroElse(hn::Eq(mass, splat(Real{0})), below_max), gap);
   }
 
@@ -331,6 +338,7 @@ class VectorRules {
  private:
   V kept_;
   V uniform_;
+  V gap_scale_;
   Exp2<Real> exp_;
   Cap<Real> cap_;
   bool has_cap_;

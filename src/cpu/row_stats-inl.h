@@ -206,12 +206,12 @@ class RowScanner {
   template <class T>
   HWY_INLINE void look_at(const T* keys, int64_t count) {
     const Real max = block_max(keys, count);
-    holds_max_ = max > stats_.max;
+    holds_max_ = max > max_;
     if (!holds_max_) return;
     // Nothing but NaN or a spread target can be behind a maximum of -inf.
     const bool first = stats_.max == -infinity<double>() && stats_.mass == 0;
     if (!first) stats_ = seen_from<double>(max, stats_, slope_);
-    stats_.max = max;
+    stats_.max = max_ = max;
   }
 
   // The second step. `powers` receives exp(key - reference()) for each key.
@@ -223,19 +223,26 @@ class RowScanner {
                        : block_rest<false>(keys, count, reference(), exp_, ahead, powers, chore);
   }
 
-  // The spread target's sums over the last block, taken against `reference`.
+  // The spread target's `mass` and `gap` over the last block, taken against reference().
   HWY_INLINE void add_spread(Real mass, Real gap) {
     stats_.mass += mass;
     stats_.gap += gap;
   }
 
-  HWY_INLINE Real reference() const { return reference_key(static_cast<Real>(stats_.max)); }
-  HWY_INLINE RowStats<Real> stats() const { return stats_.as<Real>(); }
+  HWY_INLINE Real reference() const { return reference_key(max_); }
+  HWY_INLINE RowStats<Real> stats() const {
+    RowStats<Real> stats = stats_.as<Real>();
+    stats.max = max_;
+    return stats;
+  }
 
  private:
   Exp2<Real> exp_;
   double slope_;
   RowStats<double> stats_ = RowStats<double>::empty();
+  // The maximum as it was read. Narrowing `stats_.max` would flush a subnormal one to zero, and
+  // ExpSum would then find no key equal to it and count it twice.
+  Real max_ = -infinity<Real>();
   bool holds_max_ = false;
 };
 

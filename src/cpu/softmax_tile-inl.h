@@ -63,7 +63,7 @@ struct SoftmaxJob : RowsJob {
 
   auto merger() const {
     return [weighs = weighs_upstream()](const TwoParts<double>& parts, double decay) {
-      RowStats<double> merged = parts.merged(decay);
+      RowStats<double> merged = parts.merged(decay, /*gap_scale=*/0);
       merged.mass = parts.high.mass + parts.low.mass * (weighs ? decay : 1);
       return merged;
     };

@@ -74,9 +74,10 @@ class EntropyPanels {
       V moment = splat(Real{0});
       V first = moment;
       for (int64_t c = count - 1, i = c * kPanelPitch + p; c >= 0; --c, i -= kPanelPitch) {
-        const V offset = bounded(load(keys + i) - reference);
-        moment = hn::NegMulAdd(load(result_ + i), offset, moment);
-        first = hn::IfThenElse(hn::Eq(offset, splat(Real{0})), splat(static_cast<Real>(c)), first);
+        const V key = load(keys + i);
+        moment = hn::NegMulAdd(load(result_ + i), bounded(key - reference), moment);
+        // The keys are compared, because a subnormal difference between them is flushed to zero.
+        first = hn::IfThenElse(hn::Eq(key, reference), splat(static_cast<Real>(c)), first);
       }
       store(moment, part_.gap + p);
       store(first, part_.mass + p);

@@ -166,9 +166,12 @@ struct CrossEntropyRules {
 
   LK_HOST_DEVICE Real loss(const PositionFacts<Real>& at) const {
     const Real hard = kept * at.target_weight;
-    const Real gap = weighted(hard, at.stats.max - at.target_key) + at.stats.gap;
+    const Real gap =
+        weighted(hard, scaled_gap(at.stats.max, at.target_key, map.gap_scale)) + at.stats.gap;
     const Real lse = logsumexp(at);
-    return map.slope * gap + (hard + at.stats.mass) * at.log_sum + weighted(z_loss, lse * lse);
+    // The coefficient goes in first, because lse * lse alone can overflow.
+    const Real z_term = weighted(weighted(z_loss, lse), lse);
+    return map.gap_slope * gap + (hard + at.stats.mass) * at.log_sum + z_term;
   }
 
   // `upstream` includes gradient_scale. `target_exp` is exp(target logit - max logit).
@@ -187,8 +190,8 @@ struct CrossEntropyRules {
   // The gradient with respect to a soft target's probability.
   LK_HOST_DEVICE Real target_gradient(Real max, Real log_sum, Real key, Real weight,
                                       Real upstream) const {
-    const Real surprise = map.slope * (max - key) + log_sum;
-    return weighted(upstream * target_grad_factor * weight, surprise) + 0 * log_sum;
+    const Real factor = upstream * target_grad_factor * weight;
+    return map.gap_slope * weighted(factor, scaled_gap(max, key, map.gap_scale)) + factor * log_sum;
   }
 };
 

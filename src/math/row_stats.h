@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "core/portable.h"
 #include "math/number.h"
@@ -15,6 +16,27 @@ LK_HOST_DEVICE Real weighted(Real weight, Real value) {
   return weight == 0 ? Real{0} : product;
 }
 
+// The difference of two finite keys can overflow although the loss, which is slope * mass times
+// that difference, is finite. So the differences that enter a loss are multiplied by this number:
+// half the largest power of two that exceeds neither the slope nor 1. As a power of two it adds no
+// rounding, and a sum of such differences overflows only if the loss does. The slope is rounded to
+// float first, so that kernels in float and merges in double agree on the result.
+//
+// Exponentials need no such care. A slope is at least 1e-18, so the exponential of a difference
+// that overflows is 0 either way.
+template <class Real>
+LK_HOST_DEVICE Real gap_scale_of(Real slope) {
+  constexpr uint32_t kExponentBits = 0x7F800000;
+  const auto at_most_one = static_cast<float>(slope < 1 ? slope : 1);
+  return bits_as<float>(bits_as<uint32_t>(at_most_one) & kExponentBits) / 2;
+}
+
+// (max - key) * gap_scale, which is finite for finite keys.
+template <class Real>
+LK_HOST_DEVICE Real scaled_gap(Real max, Real key, Real gap_scale) {
+  return max * gap_scale - key * gap_scale;
+}
+
 // Scaling and capping, written as logit = slope * key. Without a cap the key is the stored value,
 // and with one it is tanh(cap_rate * value). Kernels subtract keys first and multiply afterwards,
 // which keeps the difference of two large logits exact.
@@ -23,12 +45,16 @@ struct LogitMap {
   Real slope;
   Real slope_log2;  // slope * log2(e), rounded once.
   Real cap_rate;    // 0 without a cap.
+  Real gap_scale;   // gap_scale_of(slope).
+  Real gap_slope;   // slope / gap_scale, which turns a scaled gap into a difference of logits.
 
   // `softcap` is 0 for none.
   static LK_HOST_DEVICE LogitMap of(double scale, double softcap) {
     const double slope = softcap > 0 ? softcap : scale;
+    const double gap_scale = gap_scale_of(slope);
     return {static_cast<Real>(slope), static_cast<Real>(slope * 1.4426950408889634),
-            static_cast<Real>(softcap > 0 ? scale / softcap : 0)};
+            static_cast<Real>(softcap > 0 ? scale / softcap : 0), static_cast<Real>(gap_scale),
+            static_cast<Real>(slope / gap_scale)};
   }
 
   LK_HOST_DEVICE bool has_cap() const { return cap_rate != 0; }
@@ -54,7 +80,8 @@ struct RowStats {
   // The sum of exp(logit - largest logit) without the largest's own 1, so that log1p keeps a tiny
   // loss exact.
   Real rest;
-  // For a target that is spread over the classes: its sum, and that of target * (max - key).
+  // For a target that is spread over the classes: its sum, and the sum of
+  // target * scaled_gap(max, key).
   Real mass;
   Real gap;
 
@@ -78,17 +105,19 @@ LK_HOST_DEVICE Real reference_key(Real max) {
   return max == -infinity<Real>() ? Real{0} : max;
 }
 
-// `part` as seen from a key at least as high that lies outside it: `rest` then counts every key.
-// `decay` is exp(-slope * drop).
+// Rescales `part` to a maximum that is at least its own and lies outside it, so that `rest` counts
+// every key of the part. `decay` is exp(slope * (part.max - max)).
 template <class Real>
-LK_HOST_DEVICE RowStats<Real> decayed(Real max, const RowStats<Real>& part, Real drop, Real decay) {
-  return {max, (1 + part.rest) * decay, part.mass, part.gap + weighted(part.mass, drop)};
+LK_HOST_DEVICE RowStats<Real> decayed(Real max, const RowStats<Real>& part, Real decay,
+                                      Real gap_scale) {
+  const Real rise = scaled_gap(reference_key(max), part.max, gap_scale);
+  return {max, (1 + part.rest) * decay, part.mass, part.gap + weighted(part.mass, rise)};
 }
 
 template <class Real>
 LK_HOST_DEVICE RowStats<Real> seen_from(Real max, const RowStats<Real>& part, Real slope) {
   const Real drop = reference_key(max) - part.max;
-  return decayed(max, part, drop, std::exp(-slope * drop));
+  return decayed(max, part, std::exp(-slope * drop), gap_scale_of(slope));
 }
 
 // Two parts of a row. Merging them takes one exponential, which the caller may do on vectors.
@@ -104,8 +133,8 @@ struct TwoParts {
 
   LK_HOST_DEVICE Real drop() const { return reference_key(high.max) - low.max; }
 
-  LK_HOST_DEVICE RowStats<Real> merged(Real decay) const {
-    const RowStats<Real> seen = decayed(high.max, low, drop(), decay);
+  LK_HOST_DEVICE RowStats<Real> merged(Real decay, Real gap_scale) const {
+    const RowStats<Real> seen = decayed(high.max, low, decay, gap_scale);
     return {high.max, high.rest + seen.rest, high.mass + seen.mass, high.gap + seen.gap};
   }
 };
@@ -113,7 +142,7 @@ struct TwoParts {
 template <class Real>
 LK_HOST_DEVICE RowStats<Real> merge(const RowStats<Real>& a, const RowStats<Real>& b, Real slope) {
   const auto parts = TwoParts<Real>::of(a, b);
-  return parts.merged(std::exp(-slope * parts.drop()));
+  return parts.merged(std::exp(-slope * parts.drop()), gap_scale_of(slope));
 }
 
 }  // namespace logitkit

@@ -94,7 +94,7 @@ class TokenPosition {
     const Real rest = settled_rest(stats);
     if (is_counted() && (tokens.loss.data != nullptr || problem_.entropy.data != nullptr)) {
       const Real log_sum = std::log1p(rest);
-      logprob = -map.slope * below_max(stats, map) - log_sum;
+      logprob = -map.gap_slope * below_max(stats, map, map.gap_scale) - log_sum;
       entropy = log_sum + map.slope * stats.moment / (1 + rest);
     }
     if (tokens.loss.data != nullptr) {
@@ -122,7 +122,7 @@ class TokenPosition {
     const Real linear = share * map.slope *
                         static_cast<Real>(tokens.logit_scale * problem_.entropy_upstream.load(at));
     const Real mean_below = stats.moment * share;
-    const Real below = below_max(stats, map);
+    const Real below = below_max(stats, map, 1);
     const Real power = std::exp(-map.slope * below);
     // Summing the other classes, in place of 1 - p, keeps a confident row's relative accuracy.
     const Real at_target =
@@ -137,10 +137,11 @@ class TokenPosition {
     return RowStats<Real>{stats.max, stats.rest, 0, 0}.settled_rest();
   }
 
-  // The scan's vector tanh may differ from this one in the last bit, which must not show at the
-  // top.
-  LK_HOST_DEVICE Real below_max(const EntropyStats<Real>& stats, const LogitMap<Real>& map) const {
-    const Real below = stats.max - map.key(logit_);
+  // (max - the id's key) * scale. The scan's vector tanh may differ from this one in the last bit,
+  // which must not show when the id holds the maximum.
+  LK_HOST_DEVICE Real below_max(const EntropyStats<Real>& stats, const LogitMap<Real>& map,
+                                Real scale) const {
+    const Real below = scaled_gap(stats.max, map.key(logit_), scale);
     return stats.argmax == id_ || below < 0 ? Real{0} : below;
   }
 

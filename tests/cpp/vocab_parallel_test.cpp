@@ -67,6 +67,16 @@ TEST_P(VocabParallel, ASliceMayBeAllMaskedAndARowNaN) {
   }
 }
 
+TEST_P(VocabParallel, SlicesMayLieFurtherApartThanTheLargestNumber) {
+  for (const auto& [dtype, top] : {std::pair(DType::kFloat32, 3e38), {DType::kBFloat16, 2e38}}) {
+    // The second scale is below 1/4 as a double, and 1/4 as a float.
+    for (const double scale : {0.25, 0.25 - 1e-12}) {
+      expect_whole(floats({top, top, -top, -top}, {1, 4}, dtype), ids({3}, {1}), {0, 2},
+                   {.label_smoothing = 0.5, .logit_scale = scale});
+    }
+  }
+}
+
 TEST_P(VocabParallel, AnAllMaskedSliceOfAnyWidthAddsNothing) {
   for (const int64_t width : {5, 100, 3000}) {
     Values row(2 * width, -kInf);
