@@ -3,6 +3,7 @@
 #include "ops/linear_chunks.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/matrix.h"
 #include "ops/cross_entropy.h"
@@ -18,6 +19,8 @@ constexpr int64_t kCpuBudget = int64_t{128} << 20;
 constexpr int64_t kGpuBudget = int64_t{1} << 30;
 // One part in this many of the budget is left to the products' tiles and the kernels' scratch.
 constexpr int64_t kScratchShare = 8;
+// With less, the tiles would be so small that calling the provider took much of the time.
+constexpr int64_t kFewestTileBytes = int64_t{3} << 20;
 // A position, an id, two results, two upstream gradients, and whether it is correct.
 constexpr int64_t kBytesPerToken = 6 * 8 + 1;
 // Products are fastest on whole register tiles, and tensor cores need aligned rows.
@@ -25,6 +28,21 @@ constexpr int64_t kRowStep = 32;
 constexpr int64_t kLineBytes = 64;
 // Rows that lie a multiple of this apart compete for the same few sets of a CPU's cache.
 constexpr int64_t kAliasingBytes = 1024;
+
+// oneDNN compiles a kernel for each shape of a half-precision product, and keeps about 0.7 MB for
+// each. So those products take few numbers of rows: the powers of two up to 16, and from there this
+// many sizes between one power of two and the next, at least 16 apart. Above 128 rows that adds
+// less than an eighth to the work.
+constexpr int64_t kSizesPerDoubling = 8;
+constexpr int64_t kSmallestSizeStep = 16;
+
+int64_t next_standard_size(int64_t rows) {
+  const auto count = static_cast<uint64_t>(rows);
+  if (rows <= kSmallestSizeStep) return static_cast<int64_t>(std::bit_ceil(count));
+  const int64_t step =
+      std::max(kSmallestSizeStep, static_cast<int64_t>(std::bit_floor(count)) / kSizesPerDoubling);
+  return ceil_div(rows, step) * step;
+}
 
 using Rounding = Products::Rounding;
 using Tokens = CrossEntropyProblem;
@@ -62,7 +80,7 @@ class ChunkLoop {
         real_(real_dtype(operands_)),
         wants_grads_(head.grads.input || head.grads.linear_weight || head.grads.linear_bias),
         budget_(head.options.workspace_bytes.value_or(call.on_cuda() ? kGpuBudget : kCpuBudget)),
-        products_(call, head.options.matmul, operands_, budget_ / kScratchShare / 4 * 3) {}
+        products_(call, head.options.matmul, operands_, tile_bytes()) {}
 
   void run() {
     take_buffers();
@@ -84,6 +102,18 @@ class ChunkLoop {
 
   DType logits_dtype() const { return whole_.tokens.logits.dtype; }
 
+  // The products' tiles get most of the scratch, but no more than all the logits would take, so
+  // that a few tokens need about as little memory as they do unfused. Rounding down to a power of
+  // two keeps the tiles' shapes few.
+  int64_t tile_bytes() const {
+    const int64_t share = budget_ / kScratchShare / 4 * 3;
+    const int64_t row_bytes = num_classes_ * dtype_size(logits_dtype());
+    if (num_tokens_ > 2 * share / row_bytes) return share;
+    const auto logits_bytes = static_cast<uint64_t>(num_tokens_ * row_bytes);
+    return std::min(share,
+                    std::max(kFewestTileBytes, static_cast<int64_t>(std::bit_floor(logits_bytes))));
+  }
+
   // Half-precision rows stay dense on a CPU, where a provider may copy any others.
   int64_t logits_pitch(DType dtype) const {
     const int64_t size = dtype_size(dtype);
@@ -92,7 +122,13 @@ class ChunkLoop {
     return (bytes + (!call_.on_cuda() && bytes % kAliasingBytes == 0 ? kLineBytes : 0)) / size;
   }
 
+  // The next number of rows that this call's products should have.
+  int64_t rounded_up(int64_t rows) const {
+    return !call_.on_cuda() && operands_ != real_ ? next_standard_size(rows) : rows;
+  }
+
   // Ranks must cut their tokens alike, so this depends on nothing that differs between them.
+  // fits_one_chunk in python/logitkit/_head.py estimates the same, and a test compares the two.
   int64_t most_rows() const {
     const VocabularyShard* shard = head_.shard;
     const int64_t classes =
@@ -103,14 +139,14 @@ class ChunkLoop {
                               (hidden_size_ + 1) * (dtype_size(operands_) + dtype_size(real_));
     const int64_t free = budget_ - budget_ / kScratchShare - num_tokens_ * kBytesPerToken;
     const int64_t rows = std::max<int64_t>(free / row_bytes, 1);
-    return std::min(rows > kRowStep ? rows / kRowStep * kRowStep : rows, num_tokens_);
+    return std::min(rows > kRowStep ? rows / kRowStep * kRowStep : rows, rounded_up(num_tokens_));
   }
 
   // Equal chunks, so that the last is not a sliver.
   int64_t balanced_rows() const {
     if (num_chosen_ == 0) return 0;
     const int64_t even = ceil_div(num_chosen_, ceil_div(num_chosen_, most_rows()));
-    return std::min(ceil_div(even, kRowStep) * kRowStep, most_rows());
+    return std::min(rounded_up(ceil_div(even, kRowStep) * kRowStep), most_rows());
   }
 
   // All buffers are one block, so that calls of other shapes reuse it and do not add to it.
@@ -194,25 +230,34 @@ class ChunkLoop {
   }
 
   void run_chunk(int64_t first, int64_t rows) {
-    const View hidden = submatrix(hidden_, 0, 0, rows, hidden_size_);
-    const View logits = submatrix(logits_, 0, 0, rows, num_classes_);
+    // The products may have more rows than the chunk has tokens. The spare ones hold zeros.
+    const int64_t padded =
+        products_.takes_operands() ? std::min(rounded_up(rows), hidden_.shape[0]) : rows;
+    const auto zero_spare_rows = [&](const View& matrix) {
+      if (padded == rows) return;
+      zero(rows_of(submatrix(matrix, rows, 0, padded - rows, matrix.shape[1])), matrix.shape[1]);
+    };
+    const View hidden = submatrix(hidden_, 0, 0, padded, hidden_size_);
+    const View logits = submatrix(logits_, 0, 0, padded, num_classes_);
+    zero_spare_rows(hidden);
     copy_rows(call_, {rows_of(head_.input, positions_ + first), rows_of(hidden), rows, hidden_size_,
                       false, ids_ + first});
     // The bias goes in first, so that a half-precision logit is rounded once.
     const std::optional<ConstView>& bias = head_.options.linear_bias;
     if (bias) {
       ConstView repeated = as_row(*bias);
-      repeated.shape[0] = rows;
+      repeated.shape[0] = padded;
       copy_matrix(call_, repeated, logits);
     }
     products_.multiply(hidden, transposed(head_.weight), logits, bias.has_value(), Rounding::kNone);
     score(chunk_problem(first, rows));
     if (!wants_grads_) return;
 
-    const View grad = submatrix(logits_grad_, 0, 0, rows, num_classes_);
+    const View grad = submatrix(logits_grad_, 0, 0, padded, num_classes_);
     if (grad.data != logits.data) copy_matrix(call_, logits, grad);
+    zero_spare_rows(grad);
     if (head_.grads.input) {
-      const View hidden_grad = submatrix(hidden_grad_, 0, 0, rows, hidden_size_);
+      const View hidden_grad = submatrix(hidden_grad_, 0, 0, padded, hidden_size_);
       products_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
       copy_rows(call_,
                 {rows_of<const void>(hidden_grad), rows_of(*head_.grads.input, positions_ + first),
@@ -222,8 +267,8 @@ class ChunkLoop {
       products_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);
     }
     if (bias_sums_) {
-      products_.multiply(transposed(submatrix(ones_, 0, 0, rows, 1)), grad, *bias_sums_, first > 0,
-                         Rounding::kToOperands);
+      products_.multiply(transposed(submatrix(ones_, 0, 0, padded, 1)), grad, *bias_sums_,
+                         first > 0, Rounding::kToOperands);
     }
   }
 

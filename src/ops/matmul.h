@@ -42,6 +42,11 @@ class Products {
   // `provider` is null for the built-in one. Tiles take at most about `scratch_bytes`.
   Products(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes);
 
+  // Whether the provider multiplies the operands as they are, and not widened to float32.
+  bool takes_operands() const {
+    return provider_->supports(operands_, operands_) || provider_->supports(operands_, real_);
+  }
+
   void multiply(const ConstView& a, const ConstView& b, const View& out, bool accumulate,
                 Rounding rounding);
 

@@ -117,12 +117,71 @@ TEST_P(FusedHead, MultipliesOnlyCountedTokensAndWantedGradients) {
   EXPECT_EQ(matmul.multiplications(), (1 + 2 + 3) * kProduct);
 }
 
+TEST_P(FusedHead, HalfPrecisionProductsTakeFewShapesOnACpu) {
+  if (on_cuda()) return;
+  const Tensor weight = floats({0, 0, 0}, {3, 1}, DType::kBFloat16);
+  // The number of tokens changes by ignored labels, by the batch's length, and in several chunks.
+  for (const auto& [ignores, bytes] : {std::pair(true, 1 << 20), {false, 1 << 20}, {true, 60000}}) {
+    PlainMatmul provider;
+    linear = {.workspace_bytes = bytes, .matmul = &provider};
+    for (int64_t counted = 600; counted > 300; counted -= 3) {
+      const int64_t tokens = ignores ? 600 : counted;
+      Ids labels(tokens, -100);
+      std::fill_n(labels.begin(), counted, 0);
+      const int64_t before = provider.multiplications();
+      const Result result = run(floats(Values(tokens, 1), {tokens, 1}, DType::kBFloat16), weight,
+                                ids(labels, {tokens}));
+      ASSERT_TRUE(all_close(result.weight_grad, {-2.0 / 3, 1.0 / 3, 1.0 / 3}, 0x1p-7));
+      // Three products with three classes each, and at most an eighth more for the spare rows.
+      ASSERT_LE(provider.multiplications() - before, 3 * 3 * counted * 9 / 8);
+    }
+    EXPECT_LE(provider.distinct_shapes(), 3 * 12);  // Exact sizes would give 3 * 100.
+  }
+}
+
+TEST_P(FusedHead, AMaskedClassLeavesNoNaNInTheSpareRowsOfAProduct) {
+  const Tensor bias = floats({0, 0, -kInf}, {3}, DType::kBFloat16);
+  linear.linear_bias = bias.input();
+  const Result result = run(floats({1, 1, 1}, {3, 1}, DType::kBFloat16),
+                            floats({0, 0, 0}, {3, 1}, DType::kBFloat16), ids({0, 0, 0}, {3}), kSum);
+  EXPECT_TRUE(all_close(result.weight_grad, {-1.5, 1.5, 0}));
+}
+
+TEST_P(FusedHead, ScalesLogitsWhoseDifferenceWouldOverflow) {
+  const Result result =
+      run(floats({1}, {1, 1}), floats({3e38, -3e38}, {2, 1}), ids({1}, {1}), {.logit_scale = 0.25});
+  EXPECT_TRUE(all_close(result.loss, {1.5e38}));
+  EXPECT_TRUE(all_close(result.weight_grad, {0.25, -0.25}));
+}
+
+TEST_P(FusedHead, ASubnormalDifferenceDecidesTheCorrectClass) {
+  Tensor loss = empty({});
+  Tensor counted = empty({}, DType::kInt64);
+  Tensor correct = empty({}, DType::kInt64);
+  Tensor entropy = empty({});
+  for (const int64_t classes : {2, 200}) {
+    Values column(classes, 1.2e-38);
+    column[1] = 1.3e-38;
+    linear_cross_entropy(context(), floats({1}, {1, 1}), floats(column, {classes, 1}),
+                         ids({1}, {1}), loss, {}, linear, TokenStats{counted, correct, entropy});
+    EXPECT_EQ(correct.integers(), Ids{1}) << classes;
+  }
+}
+
 TEST_P(FusedHead, StaysWithinItsWorkspace) {
   linear.workspace_bytes = 3 << 20;
   const int64_t rows = on_cuda() ? 800 : 1200;
   run(floats(Values(rows, 1), {rows, 1}), floats(Values(1024, 1), {1024, 1}),
       ids(Ids(rows, 0), {rows}));
   EXPECT_LE(context().workspace_bytes(), *linear.workspace_bytes);
+}
+
+TEST_P(FusedHead, FewTokensTakeLittleOfTheDefaultWorkspace) {
+  PlainMatmul widening(false, false);
+  linear.matmul = &widening;
+  run(floats({1, 2}, {2, 1}, DType::kBFloat16), floats({0, 0}, {2, 1}, DType::kBFloat16),
+      ids({0, 1}, {2}));
+  EXPECT_LE(context().workspace_bytes(), 4 << 20);  // Tiles of full size would take 12 MiB.
 }
 
 TEST_P(FusedHead, TheFirstOfTiedClassesIsTheCorrectOne) {

@@ -149,6 +149,49 @@ def test_bfloat16_gradients_are_summed_in_float32(device, native, monkeypatch):
     assert weight.grad.tolist() == [[-500], [500]]
 
 
+@pytest.mark.parametrize("logits_dtype", [None, torch.float32])
+@pytest.mark.parametrize("call", [lk.linear_cross_entropy, lk.linear_token_logprobs])
+def test_a_single_chunk_writes_the_weights_gradient_without_a_float32_sum(
+    device, monkeypatch, call, logits_dtype
+):
+    weight = torch.zeros(1000, 24, dtype=torch.bfloat16, device=device, requires_grad=True)
+    written = []
+
+    def multiply(a, b, out, accumulate):
+        out.copy_(a.float() @ b.float() + (out if accumulate else 0))
+        if out.shape == weight.shape:
+            written.append(out.dtype)
+
+    monkeypatch.setattr(torch_head, "products", lambda *_: _head.Products(multiply, *[True] * 3))
+    sums_in_one_chunk = 0
+    for tokens in range(1, 500, 16):
+        written.clear()
+        input = torch.ones(tokens, 24, dtype=torch.bfloat16, device=device)
+        result = call(input, weight, [0] * tokens, logits_dtype=logits_dtype, workspace_bytes=2**20)
+        result.sum().backward()
+        assert written == [torch.bfloat16] or set(written) == {torch.float32}
+        assert tokens > 100 or written == [torch.bfloat16]
+        sums_in_one_chunk += written == [torch.float32]
+    # The package's estimate of a chunk's size errs on the safe side, by at most 32 tokens.
+    assert len(written) > 1 and sums_in_one_chunk <= 2
+
+
+@pytest.mark.parametrize("dynamic", [None, False, True])
+def test_a_half_precision_gradient_is_scaled_by_the_unrounded_upstream(device, dynamic):
+    def objective(input, weight, target):
+        loss = lk.linear_cross_entropy(
+            input, weight, target, reduction="sum", out_dtype=torch.float32
+        )
+        return loss * 1.003  # In bfloat16 this factor is 1.
+
+    if dynamic is not None:
+        objective = torch.compile(objective, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    weight = torch.zeros(2, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    input = torch.ones(250, 1, dtype=torch.bfloat16, device=device)
+    objective(input, weight, torch.zeros(250, dtype=torch.int64, device=device)).backward()
+    assert weight.grad.tolist() == [[-125.5], [125.5]]
+
+
 def test_an_ignored_tokens_nan_reaches_no_gradient(batch):
     input, weight, _ = batch
     expected = reference_grads(*batch)

@@ -97,6 +97,7 @@ void PlainMatmul::multiply(const Product& product) {
   ASSERT_TRUE(product.b.shape == Dims({depth, out.shape[1]}));
   ASSERT_GT(out.shape[0] * out.shape[1] * depth, 0);
   multiplications_ += out.shape[0] * out.shape[1] * depth;
+  shapes_.insert({out.shape[0], out.shape[1], depth});
   (out.device == Device{} ? multiply_on_host : multiply_on_gpu)(product);
 }
 

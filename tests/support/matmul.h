@@ -1,7 +1,9 @@
 // Products by their definition, on any device. It fails the test if a Product breaks its contract.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <set>
 
 #include "logitkit/matmul.h"
 
@@ -20,11 +22,14 @@ class PlainMatmul final : public Matmul {
   void multiply(const Product& product) override;
 
   int64_t multiplications() const { return multiplications_; }
+  // How many different (M, N, K) it has been given.
+  size_t distinct_shapes() const { return shapes_.size(); }
 
  private:
   bool half_to_half_;
   bool half_to_float_;
   int64_t multiplications_ = 0;
+  std::set<std::array<int64_t, 3>> shapes_;
 };
 
 }  // namespace logitkit::test

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from logitkit._torch import operators, tensors
 # Every operator on a head begins with these: the fields of Operands.
 SCHEMA = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, ScalarType? autocast, "
-    "ScalarType? logits_dtype, int? workspace_bytes"
+    "ScalarType? logits_dtype, int? workspace_bytes, bool half_weight_grad"
 )
 WANTED = "bool for_input, bool for_weight, bool for_bias"
 
@@ -29,6 +30,9 @@ class Operands(NamedTuple):
     autocast: torch.dtype | None
     logits_dtype: torch.dtype | None
     workspace_bytes: int | None
+    # Whether the weight's gradient is written in half precision at once, with no float32 sum. It
+    # is an argument so that a compiled graph and its kernel agree on that dtype.
+    half_weight_grad: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,7 +57,7 @@ def operands(
 ) -> Operands:
     input = tensors.checked(op, "input", input)
     casts = tensors.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
-    return Operands(
+    head = Operands(
         input,
         tensors.as_tensor(op, "linear_weight", linear_weight, input, _arrays.as_floats),
         None
@@ -63,6 +67,26 @@ def operands(
         None if logits_dtype is None else tensors.float_dtype(op, "logits_dtype", logits_dtype),
         _head.budget(op, workspace_bytes),
     )
+    return Operands(*head[:-1], _needs_no_weight_sum(head))
+
+
+def _needs_no_weight_sum(head: Operands) -> bool:
+    """With a single chunk, one product gives the whole gradient of a half-precision weight."""
+    input, weight = head.input, head.linear_weight
+    if head.dtype.itemsize != 2 or weight.dtype != head.dtype or weight.dim() != 2:
+        return False
+    # Float32 logits come with a half-precision copy of their gradient.
+    row_bytes = weight.shape[0] * (6 if head.logits_dtype == torch.float32 else 2)
+    fits = _head.fits_one_chunk(
+        math.prod(input.shape[:-1]), weight.shape[1], row_bytes, head.workspace_bytes, input.is_cuda
+    )
+    if not torch.compiler.is_compiling():
+        return bool(fits)
+    # This import is slow, but the compiler has already paid for it.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    # A graph for any number of tokens keeps the sum, so that it needs no guard on that number.
+    return statically_known_true(fits)
 
 
 def real_dtype(tensor: Tensor) -> torch.dtype:
@@ -71,11 +95,12 @@ def real_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def empty_grads(head: Operands, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
-    """The gradients' sums, in at least float32. One that is not wanted has no elements."""
+    """Where the extension writes the gradients. One that is not wanted has no elements."""
     real = real_dtype(head.input)
+    dtypes = real, head.dtype if head.half_weight_grad else real, real
     return tuple(
-        tensors.empty(head.input, x.shape if wants and x is not None else (0,), real)
-        for x, wants in zip(head[:3], wanted, strict=True)
+        tensors.empty(head.input, x.shape if wants and x is not None else (0,), dtype)
+        for x, wants, dtype in zip(head[:3], wanted, dtypes, strict=True)
     )
 
 
@@ -103,7 +128,11 @@ def for_extension(
 
 def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     """`grad * factor` in the dtype of `like`. It may overwrite `grad`."""
-    if not operators.can_call_directly(grad, factor):
+    direct = operators.can_call_directly(grad, factor)
+    if factor is not None and grad.itemsize == 2 and (grad.is_cuda or not direct):
+        # A GPU would round a factor that has no axes to half precision before it multiplies.
+        factor = factor.reshape(1)
+    if not direct:
         return (grad if factor is None else grad * factor).to(like.dtype)
     out = grad if grad.dtype == like.dtype else tensors.empty(grad, grad.shape, like.dtype)
     if factor is not None and grad.is_cuda:
