@@ -1,7 +1,7 @@
 # Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
 .PHONY: help run test test-cpp test-python test-packages test-sanitizers test-large \
-	test-portable test-aarch64 test-clang test-highway build lint bench perplexity extension gpu-deps \
-	gpu-check tools clean
+	test-portable test-aarch64 test-clang test-highway test-architectures build lint bench perplexity \
+	extension gpu-deps gpu-check tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -12,6 +12,16 @@ ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 endif
+
+# The nvcc that is installed, or else PyPI's, which goes beside the virtual environment's packages.
+PYPI_NVCC := $(CURDIR)/.venv/cuda/nvidia/cu13/bin/nvcc
+NVCC ?= $(or $(shell command -v "$${CUDACXX:-nvcc}"),$(PYPI_NVCC))
+# `make test CUDA=OFF` leaves the CUDA back end out. Otherwise a missing nvcc fails the build.
+CUDA ?= ON
+# One architecture is enough to test with: that of this machine's GPU, if it has one.
+CUDA_ARCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90-real)
+with_cuda = -DLOGITKIT_CUDA=$(CUDA) $(if $(filter ON,$(CUDA)),-DCMAKE_CUDA_COMPILER=$(NVCC))
+one_architecture = -DCMAKE_CUDA_ARCHITECTURES="$(CUDA_ARCH)"
 
 # Configures and builds the preset $(1), or only its targets $(2). $(3) are more CMake options.
 preset = cmake --preset $(1) --log-level=WARNING $(3) && \
@@ -69,15 +79,19 @@ test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest High
 	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
 	$(call ctest,highway)
 
+test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that packages serve
+	cmake --preset architectures --log-level=WARNING $(with_cuda)
+	tests/packaging/architectures.sh build/architectures $(JOBS)
+
 build/newest-highway/include/hwy/highway.h:
 	@command -v micromamba >/dev/null || \
 		{ echo "Install micromamba, or set HIGHWAY to the folder that holds hwy/." >&2; exit 2; }
 	micromamba create --yes --quiet --no-deps --prefix $(CURDIR)/build/newest-highway \
 		--override-channels --channel conda-forge libhwy
 
-build: tools .venv/installed ## Build everything into build/release
+build: tools .venv/installed $(if $(filter ON,$(CUDA)),$(NVCC)) ## Build everything into build/release
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
-	$(call preset,release)
+	$(call preset,release,,$(with_cuda) $(one_architecture))
 
 lint: build ## Formatters' checks, linters and the type checker
 	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
@@ -93,14 +107,15 @@ perplexity: ## distilgpt2's loss on TEXT=file
 
 extension: tools .venv/installed ## Build only the Python package, for PYTHONPATH=python
 	@scripts/need.sh libgtest-dev libgmock-dev
-	$(call preset,release,logitkit_python)
+	$(call preset,release,logitkit_python,$(one_architecture))
 
 gpu-deps: .venv/installed ## Prepare gpu-deps/ for an offline gpu-check
 	@scripts/need.sh libhwy-dev googletest
 	scripts/gpu-deps.sh
 
-gpu-check: ## On a machine with a GPU: build, test, sanitise and time; STEPS picks some
-	scripts/gpu-check.sh $(STEPS)
+gpu-check: ## On a machine with a GPU: STEPS=tests, sanitizers or bench; the report goes to OUT=dir
+	$(or $(PYTHON),python3) scripts/gpu_check.py $(STEPS) $(if $(OUT),--out "$(OUT)") \
+		$(if $(REHEARSE),--rehearse)
 
 tools:
 	@scripts/need.sh g++=g++ cmake=cmake ninja=ninja-build libhwy-dev
@@ -110,6 +125,12 @@ tools:
 	test -d .venv || python3 -m venv .venv
 	.venv/bin/pip install --quiet -r requirements-dev.txt
 	@touch $@
+
+# nvcc looks for its libraries in lib64, and the wheels call that folder lib.
+$(PYPI_NVCC): | .venv/installed
+	.venv/bin/pip install --quiet --upgrade --target .venv/cuda \
+		'cuda-toolkit[nvcc,cudart,cublas,cccl]==13.0.3'
+	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
 
 clean: ## Remove what was built
 	rm -rf build gpu-deps python/logitkit/_native.*

@@ -49,7 +49,6 @@ class Row:
         return f"{sizes} {DTYPE_NAMES[self.dtype]}" + (f", {self.variant}" if self.variant else "")
 
 
-SMALL_ROWS = [Row((1024, 2048)), Row((1048576, 2)), Row((65536, 100)), Row((8, 21, 256, 256))]
 CPU_ROWS = [
     Row((2048, 49152)),
     Row((1024, 50257)),
@@ -59,18 +58,29 @@ CPU_ROWS = [
     Row((1024, 49152), variant="smoothing and weights"),
     Row((1024, 49152), variant="half ignored"),
     Row((4, 257, 49152), variant="[:, :-1]"),
-    *SMALL_ROWS,
+    Row((1024, 2048)),
+    Row((1048576, 2)),
+    Row((65536, 100)),
+    Row((8, 21, 256, 256)),
     Row((8, 21, 256, 256), variant="channels-last"),
     Row((1, 262144)),
 ]
+# Each is several times the size of a GPU's L2 cache.
 GPU_ROWS = [
     *(
         Row(shape, dtype)
         for shape in [(8192, 32768), (8192, 128256), (4096, 262144)]
         for dtype in (BF16, F32)
     ),
-    *SMALL_ROWS,
+    Row((8192, 50257), BF16),
+    Row((4096, 262144), BF16, "softcap"),
+    Row((8192, 128256), BF16, "smoothing"),
+    Row((65536, 2048)),
+    Row((33554432, 2)),
+    Row((1048576, 100)),
+    Row((64, 21, 256, 256)),
 ]
+_SOFTCAP = 30.0
 
 
 class Case:
@@ -93,20 +103,31 @@ class Case:
             self.target[torch.rand(positions, device=device) < 0.5] = -100
         elif row.variant == "smoothing and weights":
             self.options = {"weight": torch.rand(classes, device=device), "label_smoothing": 0.1}
+        elif row.variant == "smoothing":
+            self.options = {"label_smoothing": 0.1}
+        self.softcap = _SOFTCAP if row.variant == "softcap" else None
         self.grad = torch.empty_like(self.logits)
 
     def ours(self, logits: Tensor, target: Tensor) -> Tensor:
-        return lk.cross_entropy(logits, target, dim=self.dim, **self.options)
+        return lk.cross_entropy(logits, target, dim=self.dim, softcap=self.softcap, **self.options)
 
     def fused(self) -> Tensor:
         return lk.cross_entropy_with_grad(
-            self.logits, self.target, dim=self.dim, out=self.grad, **self.options
+            self.logits,
+            self.target,
+            dim=self.dim,
+            out=self.grad,
+            softcap=self.softcap,
+            **self.options,
         )[0]
 
     def pytorch(self, logits: Tensor, target: Tensor) -> Tensor:
         if self.sliced:
             logits, target = logits.flatten(0, 1), target.flatten()
-        return functional.cross_entropy(logits, target, **self.options)
+        return functional.cross_entropy(self.capped(logits), target, **self.options)
+
+    def capped(self, logits: Tensor) -> Tensor:
+        return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
 
     def jobs(self, others: dict[str, Loss]) -> tuple[dict[str, Job], dict[str, Job]]:
         """Each contender's forward call, and the same with backward."""
@@ -140,7 +161,9 @@ class Case:
             divisor = float(len(self.target))
         else:
             counted = self.target[self.target >= 0]
-            divisor = float(options["weight"][counted].sum()) if options else counted.numel()
+            divisor = float(
+                options["weight"][counted].sum() if "weight" in options else counted.numel()
+            )
 
         leaf = self.logits.detach().requires_grad_()
         losses = [self.fused(), self.ours(leaf, self.target)]
@@ -154,7 +177,7 @@ class Case:
             logits = self.logits[part].double().requires_grad_()
             target = self.target[part].double() if soft else self.target[part]
             share = functional.cross_entropy(
-                logits.movedim(self.dim, 1), target, reduction="sum", **options
+                self.capped(logits).movedim(self.dim, 1), target, reduction="sum", **options
             ).div(divisor)
             exact += share.item()
             if begin == 0 or begin + step >= len(self.logits):
@@ -262,7 +285,9 @@ def gpu(settings: Settings) -> Iterator[Table]:
             continue
         case = Case(row, "cuda")
         error = case.checked_error()
-        forward_jobs, backward_jobs = case.jobs(others if len(row.shape) == 2 else {})
+        forward_jobs, backward_jobs = case.jobs(
+            others if len(row.shape) == 2 and not row.variant else {}
+        )
         with lk.deferred_checks():
             copy = {"copy": functools.partial(case.grad.copy_, case.logits)}
             first = race({**forward_jobs, **copy}, settings.repeats, "cuda")
@@ -281,3 +306,18 @@ def gpu(settings: Settings) -> Iterator[Table]:
         )
     yield forward
     yield backward
+    if settings.wants("3 × 4"):
+        yield _small_gpu_call(settings)
+
+
+def _small_gpu_call(settings: Settings) -> Table:
+    """By the host's clock, which the other GPU tables leave out."""
+    logits, target = torch.randn(3, 4, device="cuda"), torch.tensor([2, -100, 1], device="cuda")
+    ours = functools.partial(lk.cross_entropy, logits, target)
+    theirs = functools.partial(functional.cross_entropy, logits, target)
+    times = race({"logitkit, waiting for its check": ours, "PyTorch": theirs}, settings.repeats)
+    with lk.deferred_checks():
+        times |= race({"logitkit, deferred": ours}, settings.repeats)
+    table = Table("A 3 × 4 call from Python (µs)", list(times))
+    table.add(*(ms(1e3 * time) for time in times.values()))
+    return table

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import llama_sampler
 import logitkit as lk
-from harness import Job, Settings, Table, ms, race, ratio, read_limit
+from harness import Job, Settings, Table, beyond_cache, ms, race, ratio, read_limit
 
 VOCABULARY = 128256
 BATCHES = (1, 64)
@@ -52,6 +52,10 @@ def sampling_error(logits: Tensor, filters: dict[str, Any], token: Tensor) -> fl
     return error
 
 
+def fed(function: Callable[[Tensor], object], inputs: Iterator[Tensor]) -> Job:
+    return lambda: function(next(inputs))
+
+
 def compared(times: dict[str, float]) -> list[str]:
     ours, peer = times.values()
     return [ms(ours), ms(peer), ratio(peer, ours)]
@@ -75,14 +79,15 @@ def sampling(settings: Settings, device: str) -> Table:
     for rows, form in shapes:
         name = f"{rows} × {VOCABULARY} f32{form}"
         logits = torch.randn(rows, VOCABULARY, device=device) * SPREADS[form]
+        inputs = beyond_cache(logits)
         for label, filters in FILTERS.items():
             if not settings.wants(f"sample {name} {label}"):
                 continue
             sampler = lk.Sampler(0, **filters)
             error = sampling_error(logits, filters, sampler.sample(logits))
             jobs: dict[str, Job] = {
-                "ours": functools.partial(sampler.sample, logits),
-                "recipe": functools.partial(recipe, logits, **filters),
+                "ours": fed(sampler.sample, inputs),
+                "recipe": fed(functools.partial(recipe, **filters), inputs),
             }
             with contextlib.nullcontext() if on_cpu else lk.deferred_checks():
                 cells = compared(race(jobs, settings.repeats, device))
@@ -125,19 +130,21 @@ def along_rows(settings: Settings, device: str) -> Table:
         note="The peers are PyTorch, eager and compiled, and for arrays NumPy.",
     )
     for label, operator in operators.items():
-        for rows in BATCHES:
+        for rows in BATCHES if on_cpu else (*BATCHES, 2048):
             name = f"{rows} × {VOCABULARY} f32"
             if not settings.wants(f"{label} {name}"):
                 continue
             logits = torch.randn(rows, VOCABULARY, device=device) * 3
             error = largest_error(operator(lk, logits), operator(torch, logits.double()))
             eager = functools.partial(operator, torch)
+            inputs = beyond_cache(logits)
             jobs: dict[str, Job] = {
-                "ours": functools.partial(operator, lk, logits),
-                "eager": functools.partial(eager, logits),
+                "ours": fed(functools.partial(operator, lk), inputs),
+                "eager": fed(eager, inputs),
             }
             if not label.startswith("topk"):  # For topk the compiler only calls the eager kernel.
-                jobs["compiled"] = functools.partial(torch.compile(eager, dynamic=False), logits)
+                torch.compiler.reset()
+                jobs["compiled"] = fed(torch.compile(eager, dynamic=False), inputs)
             if on_cpu:
                 jobs["read"] = read_limit(logits)
             times = race(jobs, settings.repeats, device)

@@ -60,12 +60,12 @@ def _mask(size: int, share: float) -> Callable[[], Tensor]:
     return lambda: torch.rand(size) < share
 
 
-def _words() -> Tensor:
+def _words(bound: int, count: int) -> Callable[[], Tensor]:
     """Ids as skewed as text: the chance of an id falls as one over its rank."""
-    return torch.multinomial(1 / torch.arange(1.0, 49153), 8192, replacement=True)
+    return lambda: torch.multinomial(1 / torch.arange(1.0, bound + 1), count, replacement=True)
 
 
-ROWS = (
+CPU_ROWS = (
     Row(
         "embedding, 8192 ids in 49152 × 576 f32",
         EMBEDDING,
@@ -74,12 +74,38 @@ ROWS = (
         compiles=True,
     ),
     Row("embedding, the same in bf16", EMBEDDING, (49152, 576), _ids(49152, 8192), torch.bfloat16),
-    Row("embedding, the same in f32, skewed ids", EMBEDDING, (49152, 576), _words),
+    Row("embedding, the same in f32, skewed ids", EMBEDDING, (49152, 576), _words(49152, 8192)),
     Row("index_select, 1024 columns of 2048 × 4096", INDEX_SELECT, (2048, 4096), _ids(4096, 1024)),
     Row("gather, 1024 a row of 2048 × 4096", GATHER, (2048, 4096), _ids(4096, 2048, 1024)),
     Row("index, half the rows of 8192 × 576 by mask", INDEX, (8192, 576), _mask(8192, 0.5)),
     Row("masked_select, 16M f32, half true", MASKED_SELECT, (1 << 24,), _mask(1 << 24, 0.5)),
     Row("masked_select, 16M f32, 1% true", MASKED_SELECT, (1 << 24,), _mask(1 << 24, 0.01)),
+)
+# Each reads several times as much as a GPU's L2 cache holds.
+_GPU_TABLE = (128256, 4096)
+GPU_ROWS = (
+    Row(
+        "embedding, 32768 ids in 128256 × 4096 bf16",
+        EMBEDDING,
+        _GPU_TABLE,
+        _ids(128256, 32768),
+        torch.bfloat16,
+        compiles=True,
+    ),
+    Row(
+        "embedding, the same with skewed ids",
+        EMBEDDING,
+        _GPU_TABLE,
+        _words(128256, 32768),
+        torch.bfloat16,
+    ),
+    Row(
+        "index_select, 1024 columns of 32768 × 4096", INDEX_SELECT, (32768, 4096), _ids(4096, 1024)
+    ),
+    Row("gather, 1024 a row of 32768 × 4096", GATHER, (32768, 4096), _ids(4096, 32768, 1024)),
+    Row("index, half the rows of 32768 × 4096 by mask", INDEX, (32768, 4096), _mask(32768, 0.5)),
+    Row("masked_select, 128M f32, half true", MASKED_SELECT, (1 << 27,), _mask(1 << 27, 0.5)),
+    Row("masked_select, 128M f32, 1% true", MASKED_SELECT, (1 << 27,), _mask(1 << 27, 0.01)),
 )
 
 
@@ -104,10 +130,13 @@ def _tables(settings: Settings, device: str) -> Iterator[Table]:
     backward = Table(
         "Ids and masks, with backward (ms)",
         ("job", "logitkit", "eager", "compiled", "peer ÷ ours", "our error", "eager's error"),
-        note="An error is the gradient's largest distance from float64, over its largest value. "
-        "On the CPU logitkit reuses the memory of a freed gradient; PyTorch maps fresh pages.",
+        note="An error is the gradient's largest distance from float64, over its largest value.",
     )
-    for row in ROWS:
+    if device == "cpu":
+        backward.note += (
+            " logitkit reuses the memory of a freed gradient; PyTorch maps fresh pages."
+        )
+    for row in GPU_ROWS if device == "cuda" else CPU_ROWS:
         if not settings.wants(row.name):
             continue
         table = (3 * torch.randn(row.shape, device=device)).to(row.dtype)

@@ -262,6 +262,6 @@ def cpu(settings: Settings) -> Iterator[Table]:
 
 
 def gpu(settings: Settings) -> Iterator[Table]:
-    yield _head_table(settings, (8192, 4096, 128256), "cuda")
-    yield _memory_table(settings, (2048, 4096, 128256), "cuda")
+    yield _head_table(settings, (8192, 4096, 151936), "cuda")
+    yield _memory_table(settings, (2048, 4096, 151936), "cuda")
     yield _logprobs_table(settings, (8192, 128256), "cuda")

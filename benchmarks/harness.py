@@ -2,11 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,10 @@ _SHORTEST_SAMPLE_SECONDS = 0.004
 # A short job starts with its threads awake and its data in the cache. The L3 cache takes a few
 # calls to fill, and with fewer the first contender would warm it for the next.
 _WARMING_CALLS = 4
+# A GPU's queue holds about a thousand launches, and one call of a peer may make thirty.
+_MOST_QUEUED_CALLS = 20
+# How long the GPU is held back for each call that is queued: about 0.4 ms.
+_QUEUEING_CYCLES = 800_000
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str
     for name, job in jobs.items():
         sample(job, 1)
         calls[name] = max(1, round(_SHORTEST_SAMPLE_SECONDS / sample(job, 1)))
+        if device == "cuda":
+            calls[name] = min(calls[name], _MOST_QUEUED_CALLS)
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(repeats):
         for name, job in jobs.items():
@@ -68,6 +75,18 @@ def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str
                 sample(job, _WARMING_CALLS)
             times[name].append(sample(job, calls[name]))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def beyond_cache(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields the input for each call in turn.
+
+    On a GPU these are copies that together fill the L2 cache four times, so that every call reads
+    the GPU's memory. A tensor of that size, or one on the CPU, is yielded itself.
+    """
+    if tensor.is_cpu:
+        return itertools.repeat(tensor)
+    cache = torch.cuda.get_device_properties(tensor.device).L2_cache_size
+    return itertools.cycle([tensor, *(tensor.clone() for _ in range(4 * cache // tensor.nbytes))])
 
 
 def ms(value: float) -> str:
@@ -121,8 +140,10 @@ def _cpu_seconds(job: Job, calls: int) -> float:
 
 
 def _cuda_seconds(job: Job, calls: int) -> float:
+    """The GPU's time. It is held back while Python queues the calls, so Python's does not count."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
+    torch.cuda._sleep(calls * _QUEUEING_CYCLES)
     start.record()
     for _ in range(calls):
         job()

@@ -8,6 +8,7 @@ import importlib
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 # Compiling in this process leaves no pool of workers to disturb the timings.
@@ -21,7 +22,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 import chart
 import logitkit as lk
-from harness import Settings
+from harness import Settings, Table
 
 
 def describe_machine(device: str) -> str:
@@ -50,33 +51,53 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--update", type=Path, help="rewrite this page's tables, and the chart")
+    parser.add_argument(
+        "--report", type=Path, help="with --update: take the tables from gpu-check's report"
+    )
+    parser.add_argument(
+        "--compile-only", action="store_true", help="only fill torch.compile's cache, quickly"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(families):
         parser.error(f"no such family: {', '.join(sorted(unknown))}")
 
+    if arguments.report:
+        if not arguments.update:
+            parser.error("--report needs --update")
+        return update_page(arguments.update, arguments.report.read_text("utf-8"))
+
     lk.set_num_threads(torch.get_num_threads())
     machine = describe_machine(arguments.device)
-    print(machine, end="\n\n", flush=True)
+    settings = Settings(1 if arguments.compile_only else arguments.repeats, arguments.only)
     for family in arguments.families or families:
         module = importlib.import_module(f"bench_{family}")
         torch.manual_seed(0)
-        section = f"{machine}\n\n"
         run = module.gpu if arguments.device == "cuda" else module.cpu
-        for table in run(Settings(arguments.repeats, arguments.only)):
-            if table.rows:
-                print(table.markdown(), flush=True)
-                section += f"{table.markdown()}\n"
-        if arguments.update and "|" in section:  # A family may have no table for this device.
-            replace_section(arguments.update, f"{arguments.device} {family}", section)
-            chart.update(arguments.update)
+        section = ""
+        for text in section_of(f"{arguments.device} {family}", machine, run(settings)):
+            section += text
+            if not arguments.compile_only:
+                print(text, end="", flush=True)
+        if arguments.update:
+            update_page(arguments.update, section)
 
 
-def replace_section(page: Path, name: str, section: str) -> None:
-    """Puts `section` between the page's markers for `name`, which are added if it has none."""
-    begin, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
-    before, found, rest = page.read_text().partition(begin)
-    after = rest.partition(end)[2]
-    page.write_text(before + ("" if found else "\n") + begin + section + end + after)
+def section_of(name: str, machine: str, tables: Iterator[Table]) -> Iterator[str]:
+    """Yields each table as soon as it is measured, between the markers that the page has too."""
+    yield f"<!-- {name} -->\n{machine}\n\n"
+    yield from (f"{table.markdown()}\n" for table in tables if table.rows)
+    yield f"<!-- end of {name} -->\n"
+
+
+def update_page(page: Path, output: str) -> None:
+    """Puts each whole section of `output` in the place of the page's, or else at its end."""
+    text = page.read_text("utf-8")
+    for found in re.finditer(r"(<!-- (\w+ \w+) -->\n).*?(<!-- end of \2 -->\n)", output, re.DOTALL):
+        if "|" in found[0]:  # A family may have no table for this device.
+            before, begin, rest = text.partition(found[1])
+            text = before + ("" if begin else "\n") + found[0] + rest.partition(found[3])[2]
+    page.write_text(text, "utf-8")
+    chart.update(page)
 
 
 if __name__ == "__main__":

@@ -28,9 +28,14 @@ logitkit_use_provider(LOGITKIT_ONEDNN cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_
                       "${LOGITKIT_ONEDNN_LIBRARY}")
 
 if(logitkit_cuda_mode STREQUAL "ON")
-  find_path(LOGITKIT_CUBLAS_INCLUDE_DIR cublas_v2.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_path(LOGITKIT_CUBLAS_INCLUDE_DIR cublas_v2.h
+            HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # PyPI's toolkit has only the name with the version.
+  string(REGEX MATCH "^[0-9]+" logitkit_cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+  find_library(LOGITKIT_CUBLAS_LIBRARY NAMES cublas libcublas.so.${logitkit_cuda_major}
+               NAMES_PER_DIR HINTS ${logitkit_cuda_library_dir})
   logitkit_use_provider(LOGITKIT_CUBLAS cuda/matmul.cpp "${LOGITKIT_CUBLAS_INCLUDE_DIR}"
-                        "${CUDA_cublas_LIBRARY}")
+                        "${LOGITKIT_CUBLAS_LIBRARY}")
 endif()
 
 target_link_libraries(logitkit_objects PUBLIC ${CMAKE_DL_LIBS})

@@ -1,6 +1,7 @@
 //! Links the static library: the one installed in LOGITKIT_LIB_DIR, or else one that CMake builds
 //! from the repository around this crate.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -45,6 +46,7 @@ fn build() -> Result<PathBuf, String> {
     ];
     let cmake = || Command::new("cmake");
     run(cmake()
+        .env("CMAKE_INCLUDE_PATH", include_path(&repository, &prefix)?)
         .arg("-S")
         .arg(&repository)
         .arg("-B")
@@ -61,6 +63,21 @@ fn build() -> Result<PathBuf, String> {
         .arg("--prefix")
         .arg(&prefix))?;
     Ok(prefix.join("lib"))
+}
+
+/// The user's CMAKE_INCLUDE_PATH, and after it a folder that holds Highway's headers if the machine
+/// lacks them.
+fn include_path(repository: &Path, prefix: &Path) -> Result<OsString, String> {
+    let fetched = prefix.join("highway");
+    // A failure is left to CMake, which may know of another copy and otherwise says how to get one.
+    let _ = Command::new("bash")
+        .arg(repository.join("scripts/fetch-highway.sh"))
+        .arg("--if-missing")
+        .arg(&fetched)
+        .status();
+    let given = env::var_os("CMAKE_INCLUDE_PATH");
+    env::join_paths(given.iter().flat_map(env::split_paths).chain([fetched]))
+        .map_err(|error| format!("CMAKE_INCLUDE_PATH: {error}"))
 }
 
 fn run(command: &mut Command) -> Result<(), String> {

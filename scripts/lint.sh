@@ -8,7 +8,7 @@ sources() { git ls-files --cached --others --exclude-standard "$@"; }
 sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
-.venv/bin/mypy python/logitkit benchmarks examples
+.venv/bin/mypy python/logitkit benchmarks examples scripts
 
 for function in $(grep -o '\blk_[a-z_]*(' include/logitkit/c_api.h | tr -d '('); do
   grep -rqw "$function" tests/stress || { echo "tests/stress/ never calls $function" >&2; exit 1; }

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include "cuda/architectures.h"
 #include "cuda/status.h"
 
 namespace logitkit::cuda {
@@ -46,6 +47,23 @@ void zero_now(void* memory, size_t bytes) {
   if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
   cudaStreamDestroy(stream);
   check_status(status, "clear the status block");
+}
+
+// As in "sm_90": ten times the major number, plus the minor one.
+int compute_capability(int index) {
+  int major = 0;
+  int minor = 0;
+  check_status(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
+               "describe a device");
+  check_status(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index),
+               "describe a device");
+  return 10 * major + minor;
+}
+
+std::string device_name(int index) {
+  cudaDeviceProp properties{};
+  check_status(cudaGetDeviceProperties(&properties, index), "describe a device");
+  return properties.name;
 }
 
 class Driver final : public DeviceDriver {
@@ -121,6 +139,17 @@ std::unique_ptr<DeviceDriver> make_driver(int index) {
     throw DeviceError({.op = "Context", .argument = "device", .value = name},
                       text("device is ", name, ", but ", why, "."));
   }
+  if (const int capability = compute_capability(index);
+      !runs_on(LOGITKIT_CUDA_ARCHITECTURES, capability)) {
+    throw DeviceError(
+        {.op = "Context", .argument = "device", .value = name},
+        text("device is ", name, " (", device_name(index), ", sm_", capability,
+             "), but this logitkit was built for the CUDA architectures ",
+             LOGITKIT_CUDA_ARCHITECTURES, ", none of which runs on it. ",
+             capability < kOldestCapability
+                 ? text("logitkit needs sm_", kOldestCapability, " or later.")
+                 : text("Build it with -DCMAKE_CUDA_ARCHITECTURES=", capability, ".")));
+  }
   auto driver = std::make_unique<Driver>(index);
   driver->start();
   return driver;
@@ -136,9 +165,9 @@ std::vector<std::string> device_names() {
     return names;
   }
   for (int index = 0; index < count; ++index) {
-    cudaDeviceProp properties{};
-    check_status(cudaGetDeviceProperties(&properties, index), "describe a device");
-    names.emplace_back(properties.name);
+    if (runs_on(LOGITKIT_CUDA_ARCHITECTURES, compute_capability(index))) {
+      names.push_back(device_name(index));
+    }
   }
   return names;
 }

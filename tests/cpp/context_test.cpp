@@ -5,6 +5,7 @@
 #include <cmath>
 #include <thread>
 
+#include "cuda/architectures.h"
 #include "support/backend.h"
 #include "support/random.h"
 
@@ -87,6 +88,22 @@ TEST(ContextTest, AViewOfAContainerMustFitIt) {
   const std::vector<float> five(5);
   EXPECT_THAT(message_of<ValueError>([&] { view(five, {2, 3}); }), HasSubstr("5 elements"));
   EXPECT_THROW(Dims({1, 1, 1, 1, 1, 1, 1, 1, 1}), ValueError);
+}
+
+TEST(Architectures, MachineCodeServesItsGenerationAndPtxEveryLaterGpu) {
+  const auto served = [](const char* architectures) {
+    std::vector<int> gpus{70, 75, 80, 86, 90, 100, 103, 110, 120};
+    std::erase_if(gpus, [&](int gpu) { return !cuda::runs_on(architectures, gpu); });
+    return gpus;
+  };
+  using ::testing::ElementsAre;
+  EXPECT_THAT(served("75-real 80-real 90 100-real 120-real"),
+              ElementsAre(75, 80, 86, 90, 100, 103, 110, 120));
+  EXPECT_THAT(served("80-real 120-real"), ElementsAre(80, 86, 120));
+  EXPECT_THAT(served("86-real 110-virtual"), ElementsAre(86, 110, 120));
+  EXPECT_THAT(served("100a"), ElementsAre(100));
+  EXPECT_THAT(served("90a-real 100f"), ElementsAre(90, 100, 103));
+  EXPECT_EQ(served("OFF").size(), 9U);
 }
 
 using WorkspaceTest = BackendTest;

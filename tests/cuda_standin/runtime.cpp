@@ -106,6 +106,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   return cudaSetDevice(index);
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? standin::compute_capability / 10
+                                                          : standin::compute_capability % 10;
+  return cudaSetDevice(index);
+}
+
 cudaError_t cudaDeviceSynchronize() {
   const std::lock_guard lock(mutex);
   if (capture_forbids_waiting()) return cudaErrorStreamCaptureUnsupported;

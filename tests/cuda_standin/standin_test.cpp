@@ -64,5 +64,22 @@ TEST(StandIn, AShuffleThatALaneSkipsIsAnError) {
               ::testing::HasSubstr("waits for a lane that never comes"));
 }
 
+// The stand-in's build has machine code for sm_90 alone.
+TEST(StandIn, AGpuThatTheBuildHasNoCodeForIsRefusedAndNotListed) {
+  const auto refusal_on = [](int capability) {
+    const int before = std::exchange(standin::compute_capability, capability);
+    EXPECT_THAT(info().cuda_devices, ::testing::IsEmpty());
+    std::string message = message_of<DeviceError>([] { Context({.device = Device::cuda()}); });
+    standin::compute_capability = before;
+    return message;
+  };
+  EXPECT_EQ(refusal_on(75),
+            "Context: device is cuda:0 (host stand-in, sm_75), but this logitkit was built for the "
+            "CUDA architectures 90-real, none of which runs on it. Build it with "
+            "-DCMAKE_CUDA_ARCHITECTURES=75.");
+  EXPECT_THAT(refusal_on(61), ::testing::HasSubstr("logitkit needs sm_75 or later."));
+  EXPECT_THAT(info().cuda_devices, ::testing::ElementsAre("host stand-in"));
+}
+
 }  // namespace
 }  // namespace logitkit::test

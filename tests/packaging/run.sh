@@ -102,11 +102,19 @@ quietly tools/bin/pip install build
 quietly tools/bin/python -m build --sdist --outdir dist "$root"
 mkdir source
 tar -xf dist/*.tar.gz -C source --strip-components=1
-installed_highway=$(sed -n 's/^LOGITKIT_HIGHWAY_INCLUDE_DIR:PATH=//p' "$build/CMakeCache.txt")
-CMAKE_ARGS="-DLOGITKIT_CUDA=OFF -DCMAKE_IGNORE_PATH=$installed_highway" \
+# A broken header hides it from the compiler, and a toolchain file from CMake.
+mkdir -p hidden/hwy
+echo '#error' >hidden/hwy/highway.h
+sed -n 's/^LOGITKIT_HIGHWAY_INCLUDE_DIR:PATH=\(.*\)/set(CMAKE_IGNORE_PATH \1)/p' \
+  "$build/CMakeCache.txt" >hidden/toolchain.cmake
+export CPLUS_INCLUDE_PATH=$work/hidden CMAKE_TOOLCHAIN_FILE=$work/hidden/toolchain.cmake
+if cmake -S source -B refused >log 2>&1 || ! grep -q fetch-highway.sh log; then
+  fail "CMake alone should stop and say how to get Highway, but printed: $(cat log)"
+fi
+CMAKE_ARGS=-DLOGITKIT_CUDA=OFF \
   quietly tools/bin/python -m build --wheel --outdir dist -Cbuild-dir="$work/wheel-build" source
 highway=$(sed -n 's/^LOGITKIT_HIGHWAY_INCLUDE_DIR:PATH=//p' wheel-build/CMakeCache.txt)
-[[ $highway == "$work"/wheel-build/* ]] || fail "the wheel did not fetch Highway: it used $highway"
+[[ $highway == "$work"/source/* ]] || fail "the wheel did not fetch Highway: it used $highway"
 
 step "the wheel, in a fresh environment"
 python3 -m venv fresh
@@ -121,7 +129,9 @@ if command -v ccache >/dev/null; then
   step "a CMake project, through add_subdirectory"
   cmake_project cmake embedded -DSOURCE_TREE="$work/source" -DLOGITKIT_CUDA=OFF
   step "the crate, building the library itself"
+  # It fetches a copy of its own too, but compiles with the wheel's, which ccache has seen.
   rust_project "$work/source/rust"
+  quietly ls target/debug/build/logitkit-*/out/highway/hwy/highway.h
 else
   step "SKIPPED without ccache: add_subdirectory, and the crate's own build of the library"
 fi

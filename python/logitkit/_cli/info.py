@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> Report:
     facts = info()
-    gpus = ", ".join(facts.cuda_devices) or "built in; no GPU found"
+    gpus = ", ".join(facts.cuda_devices) or "built in; no usable GPU found"
     rows = [
         ("version", facts.version),
         ("SIMD target", f"{facts.simd_target} (of {', '.join(facts.simd_targets)})"),
