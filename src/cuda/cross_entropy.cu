@@ -2,107 +2,139 @@
 // row's bits are the same whichever kernel its batch leads to.
 //
 //   rows of one span                 short_rows: a team does all of a position
-//   long rows, with the gradient     long_rows: a block a row, read again from the L2 cache
-//   few rows, forward, or backward   scan_spans, finish_rows, gradient_spans: a team a span
+//   longer rows, with the gradient   staged_rows: a cluster holds the row in its shared memory
+//   all else                         scan_spans, finish_rows, gradient_spans: a team a span
 #include "cuda/cross_entropy.h"
 
+#include <optional>
+
+#include "cuda/cluster.cuh"
 #include "cuda/cross_entropy_steps.cuh"
+#include "cuda/staged_span.cuh"
 
 namespace logitkit::cuda {
 namespace {
 
 // A shorter row cannot fill a warp's batch of loads, and is better read a pack at a time.
-constexpr int64_t kFewestPlainPacks = 128;
-// Spans whose statistics long_rows can hold in shared memory.
-constexpr int64_t kMostSharedSpans = 256;
-// With fewer rows, a block for each leaves most of a large GPU idle.
-constexpr int64_t kFewestBlockRows = 64;
+constexpr int64_t kFewestDensePacks = 128;
+// Several small blocks share a multiprocessor, so that some load while others compute or store.
+constexpr int64_t kUsualStagedWarps = 8;
 // Enough to read a million targets at speed; the last block adds up their sums.
 constexpr int64_t kMostSumBlocks = 256;
 constexpr int64_t kSumsPerThread = 4;
 
 // Blocks that a multiprocessor must hold. It sets a register budget that no kernel spills from.
-template <bool kPlain>
-[[maybe_unused]] constexpr int kResidentBlocks = kPlain ? 3 : 2;
+template <class T, bool kDense>
+constexpr int kResidentBlocks = kDense && sizeof(T) <= 4 ? 3 : 2;
 
 template <class T>
 using ArgsFor = CrossEntropyArgs<RealOf<T>>;
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
+template <class T, bool kDense>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
     short_rows(const __grid_constant__ ArgsFor<T> args) {
   const Problem& problem = args.problem;
   for_each_item(args.spans.rows, args.spans.team_size, [&](int64_t position, const Team& team) {
-    const Steps<T, kPlain> steps(args, position);
+    const Steps<T, kDense> steps(args, position);
     const auto target_logit = steps.target_logit();
-    const auto stats = problem.stats_in != nullptr ? steps.saved_stats() : steps.scan(team, 0);
-    const auto factors = steps.finish(stats, target_logit, team.lane == 0);
+    const auto upstream = steps.upstream();
+    const auto stats =
+        problem.stats_in != nullptr ? steps.saved_stats() : steps.scan(steps.logits(), team, 0);
+    const auto factors = steps.finish(stats, target_logit, upstream, team.lane == 0);
     if (!problem.wants_grads()) return;
     team.sync();  // In place, every lane must have read before any writes.
-    steps.write_gradients(factors, team.lane, team.size, 0, 1);
+    steps.write_gradients(steps.logits(), factors, team, 0);
   });
 }
 
-// Large blocks keep few rows in flight, so that they all fit in the L2 cache. The other variants
-// need more registers than a block of the largest size may have.
-template <class T, bool kPlain>
-constexpr int kLongRowThreads = kPlain && sizeof(T) <= 4 ? kMostBlockThreads
-                                                         : kMostBlockThreads / 2;
+template <class T, bool kDense>
+constexpr int kMostStagedWarps = kResidentBlocks<T, kDense> * kBlockThreads / kWarp;
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kLongRowThreads<T, kPlain>, 1)
-    long_rows(const __grid_constant__ ArgsFor<T> args) {
-  __shared__ RowStats<RealOf<T>> parts[kMostSharedSpans];
+// A warp takes a span. Shared memory holds the block's spans, and then the statistics of all the
+// row's spans.
+template <class T, bool kDense>
+__global__ void __launch_bounds__(kMostStagedWarps<T, kDense> * kWarp, 1)
+    staged_rows(const __grid_constant__ ArgsFor<T> args) {
+  Cluster::arrive();
   const Team warp = Team::of(kWarp);
-  const Steps<T, kPlain, kPlain ? 2 : 1> steps(args, blockIdx.x);  // Many threads, few registers.
-  const auto target_logit = steps.target_logit();
-  for (int64_t span = threadIdx.x / kWarp; span < args.spans.count; span += blockDim.x / kWarp) {
-    const auto stats = steps.scan(warp, span);
-    if (warp.lane == 0) parts[span] = stats;
+  const Steps<T, kDense> steps(args, Cluster::index());
+  const int span = Cluster::thread() / kWarp;
+  const bool has_span = span < args.spans.count;
+  uint4* const shared = dynamic_shared<uint4>();
+  auto* const parts =
+      reinterpret_cast<RowStats<RealOf<T>>*>(shared + blockDim.x / kWarp * kStagedPacks);
+  StagedSpan<T> staged{shared + threadIdx.x / kWarp * kStagedPacks};
+  if (has_span && steps.reads_logits()) {
+    staged.start(steps.logits(), span * args.spans.length, warp.lane, steps.padding());
   }
-  __syncthreads();
-  // Each warp finishes the row for itself, which is cheaper than a second barrier.
+  const auto target_logit = steps.target_logit();
+  const auto upstream = steps.upstream();
+  staged.wait();
+  const auto own = has_span ? steps.scan(staged, warp, span) : RowStats<RealOf<T>>{};
+
+  Cluster::wait();  // Every block has started.
+  if (has_span && warp.lane < Cluster::blocks()) Cluster::in_block(parts, warp.lane)[span] = own;
+  Cluster::sync();
+  if (!has_span) return;
+  // Each warp finishes the row for itself, which is cheaper than another barrier.
   const auto stats = merge_parts(warp, parts, args.spans.count, 1, args.rules.map.slope);
-  steps.write_gradients(steps.finish(stats, target_logit, threadIdx.x == 0),
-                        static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), 0,
-                        args.spans.count);
+  const auto factors = steps.finish(stats, target_logit, upstream, Cluster::thread() == 0);
+  steps.write_gradients(staged, factors, warp, span);
 }
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
+// Nothing if a row does not fit on the chip.
+template <class T, bool kDense>
+std::optional<Grid> staged_grid(const Runtime& runtime, const Spans& spans) {
+  const KernelLimits limits = KernelLimits::of(runtime, staged_rows<T, kDense>);
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(spans.count, kUsualStagedWarps), limits.cluster_blocks);
+  const int64_t warps = ceil_div(spans.count, blocks);
+  const size_t bytes =
+      warps * kStagedPacks * kPackBytes + spans.count * sizeof(RowStats<RealOf<T>>);
+  if (warps > kMostStagedWarps<T, kDense> || bytes > static_cast<size_t>(limits.shared_bytes) ||
+      spans.rows * blocks > INT32_MAX) {
+    return {};
+  }
+  return Grid{spans.rows, static_cast<int>(blocks), static_cast<int>(warps * kWarp), bytes};
+}
+
+template <class T, bool kDense>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
     scan_spans(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
-    const auto stats = Steps<T, kPlain>(args, spans.row(item)).scan(team, spans.index(item));
+    const Steps<T, kDense> steps(args, spans.row(item));
+    const auto stats = steps.scan(steps.logits(), team, spans.index(item));
     if (team.lane == 0) args.parts[item] = stats;
   });
 }
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
+template <class T, bool kDense>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
     finish_rows(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.rows, kWarp, [&](int64_t position, const Team& warp) {
-    const Steps<T, kPlain> steps(args, position);
+    const Steps<T, kDense> steps(args, position);
     const auto stats = args.problem.stats_in != nullptr
                            ? steps.saved_stats()
                            : merge_parts(warp, args.parts + spans.first_item(position), spans.count,
                                          spans.item_stride(), args.rules.map.slope);
     if (warp.lane != 0) return;
-    const auto factors = steps.finish(stats, steps.target_logit(), true);
+    const auto factors = steps.finish(stats, steps.target_logit(), steps.upstream(), true);
     if (args.factors != nullptr) args.factors[position] = factors;
   });
 }
 
-template <class T, bool kPlain>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kPlain>)
+template <class T, bool kDense>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
     gradient_spans(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
     const int64_t position = spans.row(item);
     const int64_t span = spans.index(item);
     const auto factors = args.factors[position];
-    Steps<T, kPlain>(args, position).write_gradients(factors, team.lane, team.size, span, span + 1);
+    const Steps<T, kDense> steps(args, position);
+    steps.write_gradients(steps.logits(), factors, team, span);
   });
 }
 
@@ -141,7 +173,7 @@ void launch_sum(Runtime& runtime, const Problem& problem, const Real* losses, Lo
          {problem, losses, tally, GridSum<LossTotals>::prepare(runtime, blocks)});
 }
 
-template <class T, bool kPlain>
+template <class T, bool kDense>
 void launch_rows(Runtime& runtime, ArgsFor<T> args) {
   using Real = RealOf<T>;
   const Problem& problem = args.problem;
@@ -150,23 +182,23 @@ void launch_rows(Runtime& runtime, ArgsFor<T> args) {
   const auto launch_teams = [&](void (*kernel)(ArgsFor<T>), int64_t teams, int team_size) {
     launch(runtime, kernel, blocks_for(teams * team_size), kBlockThreads, args);
   };
-  if (spans.count == 1) return launch_teams(short_rows<T, kPlain>, positions, spans.team_size);
+  if (spans.count == 1) return launch_teams(short_rows<T, kDense>, positions, spans.team_size);
 
   const bool scans = problem.stats_in == nullptr;
   if (scans && problem.wants_grads() && problem.classes_are_inner &&
-      positions >= kFewestBlockRows && spans.count <= kMostSharedSpans) {
-    const int64_t rounds = ceil_div(spans.count * kWarp, kLongRowThreads<T, kPlain>);
-    const auto threads = static_cast<int>(ceil_div(spans.count, rounds) * kWarp);
-    return launch(runtime, long_rows<T, kPlain>, positions, threads, args);
+      problem.logits.class_stride == 1) {
+    if (const std::optional<Grid> grid = staged_grid<T, kDense>(runtime, spans)) {
+      return launch(runtime, staged_rows<T, kDense>, *grid, args);
+    }
   }
 
   const int64_t items = spans.items();
   if (scans) args.parts = runtime.workspace.take<RowStats<Real>>(items);
   if (problem.wants_grads())
     args.factors = runtime.workspace.take<GradientFactors<Real>>(positions);
-  if (scans) launch_teams(scan_spans<T, kPlain>, items, spans.team_size);
-  launch_teams(finish_rows<T, kPlain>, positions, kWarp);
-  if (problem.wants_grads()) launch_teams(gradient_spans<T, kPlain>, items, spans.team_size);
+  if (scans) launch_teams(scan_spans<T, kDense>, items, spans.team_size);
+  launch_teams(finish_rows<T, kDense>, positions, kWarp);
+  if (problem.wants_grads()) launch_teams(gradient_spans<T, kDense>, items, spans.team_size);
 }
 
 template <class T>
@@ -176,9 +208,10 @@ void launch_positions(Runtime& runtime, ArgsFor<T>& args) {
   args.spans =
       Spans::of<T>(problem.positions.count, problem.num_classes, problem.classes_are_inner);
   const int64_t packs = ceil_div(problem.num_classes, kPack<T>);
-  const bool plain = problem.logits.class_stride == 1 && !problem.has_spread() &&
-                     !args.rules.map.has_cap() && packs >= kFewestPlainPacks;
-  if (plain) {
+  const bool spreads_unevenly =
+      problem.is_soft() || (problem.has_spread() && problem.weight.data != nullptr);
+  if (problem.logits.class_stride == 1 && problem.classes_are_inner && !spreads_unevenly &&
+      packs >= kFewestDensePacks) {
     launch_rows<T, true>(runtime, args);
   } else {
     launch_rows<T, false>(runtime, args);

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/pack.cuh"
 #include "cuda/row_stats.cuh"
@@ -64,9 +65,9 @@ __device__ Position<Real> open_position(const Problem& problem, int64_t index) {
   return at;
 }
 
-// kPlain leaves out soft targets, smoothing and the cap, and spends their registers on more loads.
-// kBatch is the number of packs that a thread has in flight. It changes no result.
-template <class T, bool kPlain, int kBatch = kPlain ? 4 : 1>
+// kDense is for long rows of stride 1 with a class target, and with smoothing only if there are no
+// class weights. It spends the registers that this saves on more loads in flight.
+template <class T, bool kDense>
 class Steps {
  public:
   using Real = RealOf<T>;
@@ -74,6 +75,16 @@ class Steps {
 
   __device__ Steps(const Args& args, int64_t position)
       : args_(args), problem_(args.problem), at_(open_position<Real>(args.problem, position)) {}
+
+  __device__ bool reads_logits() const { return at_.is_counted(); }
+
+  __device__ Row<const T> logits() const {
+    return {static_cast<const T*>(problem_.logits.data) + at_.offsets[Problem::kLogits],
+            kDense ? 1 : problem_.logits.class_stride, problem_.num_classes};
+  }
+
+  // What stands for a class outside the row: its exponential is 0.
+  static __device__ T padding() { return narrow<T>(-infinity<Real>()); }
 
   // To be read before any thread overwrites the row in place.
   __device__ Real target_logit() const {
@@ -83,20 +94,23 @@ class Steps {
     return problem_.holds_class(c) ? widen(logits().data[c * problem_.logits.class_stride]) : 0;
   }
 
-  // Every lane gets the statistics of one span of the row.
-  __device__ RowStats<Real> scan(const Team& team, int64_t span) const {
+  // The gradient of the result with respect to this position's loss, times the logit scale.
+  __device__ Real upstream() const {
+    if (!problem_.wants_grads()) return 0;
+    const double scale = problem_.gradient_scale(args_.tally != nullptr ? args_.tally->weight : 0);
+    return static_cast<Real>(problem_.upstream.load(at_.offsets[Problem::kUpstream]) * scale) *
+           at_.counts;
+  }
+
+  // Every lane gets the statistics of one span. `source` is `logits()` or a StagedSpan of it.
+  template <class Source>
+  __device__ RowStats<Real> scan(const Source& source, const Team& team, int64_t span) const {
     if (!at_.is_counted()) return {};
     const int64_t begin = span * args_.spans.length;
-    const int64_t end = args_.spans.end(begin);
-    const int step = team.size * kPack<T>;
     LaneStats<Real> stats(args_.rules.map);
-    for (int64_t first = begin + team.lane * kPack<T>; first < end; first += kBatch * step) {
-      Pack<T> packs[kBatch];
-      load_packs(logits(), first, step, narrow<T>(-infinity<Real>()), packs);
-#pragma unroll
-      for (const Pack<T>& pack : packs) add_pack(pack, first, stats);
-    }
-    return stats.template join<!kPlain>(team);
+    for_each_pack(source, begin, args_.spans.end(begin), team,
+                  [&](const Pack<T>& pack, int64_t first) { add_pack(pack, first, stats); });
+    return stats.join(team, problem_.has_spread());
   }
 
   __device__ RowStats<Real> saved_stats() const {
@@ -104,64 +118,78 @@ class Steps {
   }
 
   // The `leader` alone writes the position's results and reports its id.
-  __device__ GradientFactors<Real> finish(RowStats<Real> stats, Real target_logit,
+  __device__ GradientFactors<Real> finish(RowStats<Real> stats, Real target_logit, Real upstream,
                                           bool leader) const {
     const CrossEntropyRules<Real>& rules = args_.rules;
     if (leader) write_stats(stats, target_logit);
     stats.rest = stats.settled_rest();
+    Real target_key[1] = {target_logit};
+    Real derivative[1] = {1};
+    if (has_cap()) PackCap<T>{rules.map}.apply(target_key, derivative);
     const PositionFacts<Real> facts{stats, std::log1p(stats.rest),
-                                    problem_.is_soft() ? stats.max : key(target_logit),
+                                    problem_.is_soft() ? stats.max : target_key[0],
                                     at_.target_weight};
     if (leader) write_results(facts);
     if (!problem_.wants_grads()) return {};
-    const double scale = problem_.gradient_scale(args_.tally != nullptr ? args_.tally->weight : 0);
-    const Real upstream =
-        static_cast<Real>(problem_.upstream.load(at_.offsets[Problem::kUpstream]) * scale) *
-        at_.counts;
     PositionGradient<Real> gradient =
         rules.gradient(facts, exp_below(facts.target_key, stats.max), upstream);
-    if constexpr (!kPlain) gradient.at_target *= rules.map.cap_derivative(target_logit);
+    gradient.at_target *= derivative[0];
     return {stats.max, facts.log_sum, upstream, gradient};
   }
 
-  // The threads numbered `lane` of `lanes` write the gradient of spans [first_span, end_span).
-  __device__ void write_gradients(const GradientFactors<Real>& factors, int lane, int lanes,
-                                  int64_t first_span, int64_t end_span) const {
+  // The team writes the gradient of one span.
+  template <class Source>
+  __device__ void write_gradients(const Source& source, const GradientFactors<Real>& factors,
+                                  const Team& team, int64_t span) const {
     const ClassTensor<void>& out = problem_.grad;
     // A call that works in place and has a bad id leaves the logits as they were.
     if (problem_.guards_logits() && args_.tally != nullptr && args_.tally->bad_ids > 0) return;
     const Row<T> grad{out.data ? static_cast<T*>(out.data) + at_.offsets[Problem::kGrad] : nullptr,
                       out.class_stride, problem_.num_classes};
     // Spans are moved down to where the output's packs are aligned.
-    const int shift = first_aligned_index(grad);
-    const int64_t end =
-        end_span < args_.spans.count ? end_span * args_.spans.length + shift : grad.size;
-    const int step = lanes * kPack<T>;
-    for (int64_t first = first_span * args_.spans.length + shift + lane * kPack<T>; first < end;
-         first += kBatch * step) {
-      Pack<T> packs[kBatch] = {};
-      if (at_.is_counted()) load_packs(logits(), first, step, T{}, packs);
+    const int64_t begin = span * args_.spans.length + first_aligned_index(grad);
+    const int64_t end = span + 1 < args_.spans.count ? begin + args_.spans.length : grad.size;
+    if (kDense && !at_.is_counted()) {
+      for (int64_t first = begin + team.lane * kPack<T>; first < end; first += kWarp * kPack<T>) {
+        store_pack(grad, first, uncounted_pack());
+      }
+      return;
+    }
+    for_each_pack(source, begin, end, team, [&](const Pack<T>& pack, int64_t first) {
+      const Pack<T> result =
+          kDense || at_.is_counted() ? gradient_pack(factors, pack, first) : uncounted_pack();
+      if (kDense || grad.data != nullptr) store_pack(grad, first, result);
+    });
+  }
+
+ private:
+  // The packs that a thread has in flight. It changes no result.
+  template <class Source>
+  static constexpr int kBatch = !kDense ? 1 : (std::is_same_v<Source, Row<const T>> ? 4 : 2);
+
+  // Calls `visit(pack, first)` for this lane's packs that begin in [begin, end).
+  template <class Source, class Visitor>
+  __device__ void for_each_pack(const Source& source, int64_t begin, int64_t end, const Team& team,
+                                const Visitor& visit) const {
+    const int step = (kDense ? kWarp : team.size) * kPack<T>;
+    const auto length = static_cast<int>(end - begin);
+#pragma unroll 1
+    for (int offset = team.lane * kPack<T>; offset < length; offset += kBatch<Source> * step) {
+      Pack<T> packs[kBatch<Source>] = {};
+      if (kDense || at_.is_counted()) load_packs(source, begin + offset, step, padding(), packs);
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const int64_t start = first + k * step;
-        const Pack<T> result = gradient_pack(factors, packs[k], start);
-        if (kPlain || grad.data != nullptr) store_pack(grad, start, result);
+      for (int k = 0; k < kBatch<Source>; ++k) {
+        if (offset + k * step < length) visit(packs[k], begin + (offset + k * step));
       }
     }
   }
 
- private:
-  __device__ Row<const T> logits() const {
-    return {static_cast<const T*>(problem_.logits.data) + at_.offsets[Problem::kLogits],
-            kPlain ? 1 : problem_.logits.class_stride, problem_.num_classes};
-  }
+  __device__ bool has_cap() const { return args_.rules.map.has_cap(); }
 
   __device__ Real saved(int field) const {
     return static_cast<const Real*>(
         problem_.stats_in)[field * problem_.positions.count + at_.index];
   }
-
-  __device__ Real key(Real logit) const { return kPlain ? logit : args_.rules.map.key(logit); }
 
   __device__ Real exp_below(Real key, Real max) const {
     return fast_exp2((key - max) * args_.rules.map.slope_log2);
@@ -191,39 +219,59 @@ class Steps {
 
   __device__ void add_pack(const Pack<T>& pack, int64_t first, LaneStats<Real>& stats) const {
     Real keys[kPack<T>];
-#pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) keys[j] = key(widen(pack.of[j]));
+    Real unused[kPack<T>];
+    widen_pack(pack, keys);
+    if (has_cap()) PackCap<T>{args_.rules.map}.apply(keys, unused);
     stats.add(keys);
-    if (kPlain || !problem_.has_spread()) return;
-    Real weights[kPack<T>];
-    Real mass[kPack<T>];
-    load_spread(first, weights, mass);
+    if constexpr (kDense) {
+      const Real mass = args_.rules.uniform;
+      if (mass == 0) return;
+      if (first + kPack<T> <= problem_.num_classes) return stats.add_spread(mass, keys);
+      const auto inside = static_cast<int>(problem_.num_classes - first);
 #pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) stats.add_spread(mass[j], keys[j]);
+      for (int j = 0; j < kPack<T>; ++j) stats.add_spread(j < inside ? mass : 0, keys[j]);
+    } else if (problem_.has_spread()) {
+      Real weights[kPack<T>];
+      Real mass[kPack<T>];
+      load_spread(first, weights, mass);
+#pragma unroll
+      for (int j = 0; j < kPack<T>; ++j) stats.add_spread(mass[j], keys[j]);
+    }
+  }
+
+  // 0 for an ignored position and NaN for a bad id.
+  __device__ Pack<T> uncounted_pack() const {
+    Real values[kPack<T>];
+#pragma unroll
+    for (Real& value : values) value = at_.counts;
+    return narrow_pack<T>(values);
   }
 
   // Also writes the soft target's gradient, if the call wants it.
   __device__ Pack<T> gradient_pack(const GradientFactors<Real>& factors, const Pack<T>& pack,
                                    int64_t first) const {
     Real values[kPack<T>];
-    if (!at_.is_counted()) {
-#pragma unroll
-      for (Real& value : values) value = at_.counts;
-      return narrow_pack(values);
-    }
     Real weights[kPack<T>];
     Real mass[kPack<T>];
-    if constexpr (!kPlain) load_spread(first, weights, mass);
+    widen_pack(pack, values);
+    if constexpr (!kDense) load_spread(first, weights, mass);
+    const auto keys_to_gradients = [&] {
 #pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) {
-      const Real logit = widen(pack.of[j]);
-      const Real own_key = key(logit);
-      values[j] = factors.gradient.exp_factor * exp_below(own_key, factors.max);
-      if constexpr (!kPlain) {
-        values[j] =
-            (values[j] - factors.upstream * mass[j]) * args_.rules.map.cap_derivative(logit);
-        write_target_gradient(factors, first + j, own_key, weights[j]);
+      for (int j = 0; j < kPack<T>; ++j) {
+        if constexpr (!kDense) write_target_gradient(factors, first + j, values[j], weights[j]);
+        const Real spread =
+            kDense ? weighted(args_.rules.uniform, factors.upstream) : factors.upstream * mass[j];
+        values[j] = factors.gradient.exp_factor * exp_below(values[j], factors.max) - spread;
       }
+    };
+    if (has_cap()) {
+      Real derivatives[kPack<T>];
+      PackCap<T>{args_.rules.map}.apply(values, derivatives);
+      keys_to_gradients();
+#pragma unroll
+      for (int j = 0; j < kPack<T>; ++j) values[j] *= derivatives[j];
+    } else {
+      keys_to_gradients();
     }
     // A soft target's -1 and another slice's class lie outside the row, where nothing is stored.
     if (const int64_t place = at_.id - problem_.slice.start - first;
@@ -233,14 +281,7 @@ class Steps {
         values[j] = j == static_cast<int>(place) ? factors.gradient.at_target : values[j];
       }
     }
-    return narrow_pack(values);
-  }
-
-  static __device__ Pack<T> narrow_pack(const Real (&values)[kPack<T>]) {
-    Pack<T> pack;
-#pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) pack.of[j] = narrow<T>(values[j]);
-    return pack;
+    return narrow_pack<T>(values);
   }
 
   __device__ void write_target_gradient(const GradientFactors<Real>& factors, int64_t c, Real key,

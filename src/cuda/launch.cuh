@@ -21,14 +21,32 @@ inline int64_t blocks_for(int64_t threads, int64_t most = int64_t{1} << 24) {
   return std::clamp<int64_t>(ceil_div(threads, kBlockThreads), 1, most);
 }
 
+struct Grid {
+  int64_t clusters;
+  int cluster_blocks;  // 1 for blocks that are on their own.
+  int block_threads;
+  size_t shared_bytes;  // Of dynamic shared memory, for each block.
+};
+
 // Kernels take one struct, as `const __grid_constant__ Args args`, which is read where it lies.
 template <class Args>
-void launch(Runtime& runtime, void (*kernel)(Args), int64_t blocks, int threads, const Args& args) {
+void launch(Runtime& runtime, void (*kernel)(Args), const Grid& grid, const Args& args) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.gridDim = dim3(static_cast<unsigned>(grid.clusters * grid.cluster_blocks));
+  config.blockDim = dim3(static_cast<unsigned>(grid.block_threads));
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster_blocks > 1 ? 1 : 0;
   config.stream = static_cast<cudaStream_t>(runtime.stream);
   check_status(cudaLaunchKernelEx(&config, kernel, args), "launch a kernel");
+}
+
+template <class Args>
+void launch(Runtime& runtime, void (*kernel)(Args), int64_t blocks, int threads, const Args& args) {
+  launch(runtime, kernel, Grid{blocks, 1, threads, 0}, args);
 }
 
 __device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

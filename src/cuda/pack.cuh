@@ -21,6 +21,43 @@ struct Pack {
   T of[kPack<T>];
 };
 
+template <class T, class Real>
+__device__ void widen_pack(const Pack<T>& pack, Real (&numbers)[kPack<T>]) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // One instruction for each element. The compiler takes two for the upper half of a word.
+    const auto words = bits_as<Pack<uint32_t>>(pack);
+#pragma unroll
+    for (int j = 0; j < kPack<T>; ++j) {
+      numbers[j] = bits_as<float>(j % 2 == 0 ? words.of[j / 2] << 16 : words.of[j / 2] & ~0xFFFFU);
+    }
+  } else {
+#pragma unroll
+    for (int j = 0; j < kPack<T>; ++j) numbers[j] = widen(pack.of[j]);
+  }
+}
+
+template <class T, class Real>
+__device__ Pack<T> narrow_pack(const Real (&numbers)[kPack<T>]) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 2) {
+    Pack<uint32_t> words;  // One instruction rounds two elements.
+#pragma unroll
+    for (int j = 0; j < kPack<T>; j += 2) {
+      words.of[j / 2] = std::is_same_v<T, BFloat16>
+                            ? bits_as<uint32_t>(__floats2bfloat162_rn(numbers[j], numbers[j + 1]))
+                            : bits_as<uint32_t>(__floats2half2_rn(numbers[j], numbers[j + 1]));
+    }
+    return bits_as<Pack<T>>(words);
+  } else  // NOLINT(readability-else-after-return)
+#endif
+  {
+    Pack<T> pack;
+#pragma unroll
+    for (int j = 0; j < kPack<T>; ++j) pack.of[j] = narrow<T>(numbers[j]);
+    return pack;
+  }
+}
+
 template <class T>
 struct Row {
   T* data;
@@ -45,6 +82,18 @@ __device__ inline uint4 splice(const uint4& low, const uint4& high, int shift) {
   return {word(0), word(1), word(2), word(3)};
 }
 
+// One pack, an element at a time.
+template <class T>
+__device__ uint4 gather_pack(const Row<const T>& row, int64_t first, T padding) {
+  Pack<T> pack;
+#pragma unroll
+  for (int j = 0; j < kPack<T>; ++j) {
+    const int64_t index = first + j;
+    pack.of[j] = index >= 0 && index < row.size ? row.data[index * row.stride] : padding;
+  }
+  return bits_as<uint4>(pack);
+}
+
 // Loads the packs that begin at first, first + step, ... All loads are issued before any is used.
 // `step` is whole packs, `first` may be negative, and elements outside the row become `padding`.
 template <class T, int kCount>
@@ -52,28 +101,34 @@ __device__ void load_packs(const Row<const T>& row, int64_t first, int step, T p
                            Pack<T> (&packs)[kCount]) {
   const int shift = row.misalignment(first);
   const int margin = shift == 0 ? 0 : kPack<T>;
-  const int64_t end = first + (kCount - 1) * step + kPack<T>;
-  if (row.stride != 1 || first < margin || end + margin > row.size) {
-#pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-#pragma unroll
-      for (int j = 0; j < kPack<T>; ++j) {
-        const int64_t index = first + (k * step + j);
-        packs[k].of[j] = index >= 0 && index < row.size ? row.data[index * row.stride] : padding;
-      }
-    }
-    return;
-  }
-  const auto* aligned =
+  const auto is_inside = [&](int64_t begin, int64_t end) {
+    return row.stride == 1 && begin >= margin && end + margin <= row.size;
+  };
+  const auto* aligned = 
       reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(row.data + first) - shift);
   const int stride = step / kPack<T>;
+  // Both paths make whole words, since merging them as halves would cost an instruction for each.
   uint4 bits[kCount];
+  if (is_inside(first, first + (kCount - 1) * step + kPack<T>)) {
 #pragma unroll
-  for (int k = 0; k < kCount; ++k) bits[k] = aligned[k * stride];
-  if (shift != 0) {
-    // The second load finds its bytes in the L1 cache, where the next lane's first load put them.
+    for (int k = 0; k < kCount; ++k) bits[k] = aligned[k * stride];
+    if (shift != 0) {
+      // The second load finds its bytes in the L1 cache, where the next lane's first load put them.
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) bits[k] = splice(bits[k], aligned[k * stride + 1], shift);
+      for (int k = 0; k < kCount; ++k) bits[k] = splice(bits[k], aligned[k * stride + 1], shift);
+    }
+  } else {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const int64_t begin = first + k * step;
+      if (kCount > 1 && shift == 0 && is_inside(begin, begin + kPack<T>)) {
+        bits[k] = aligned[k * stride];
+      } else if (kCount > 1 && begin >= row.size) {
+        bits[k] = gather_pack(Row<const T>{}, 0, padding);
+      } else {
+        bits[k] = gather_pack(row, begin, padding);
+      }
+    }
   }
 #pragma unroll
   for (int k = 0; k < kCount; ++k) packs[k] = bits_as<Pack<T>>(bits[k]);

@@ -21,11 +21,56 @@ __device__ inline float fast_exp2(float x) {
 
 __device__ inline double fast_exp2(double x) { return std::exp2(x); }
 
+// 1 / x in one instruction, within 1 ulp.
+__device__ inline float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1 / x;
+#endif
+}
+
+// LogitMap's cap, applied to a pack of logits of type T at a time.
+template <class T, class Real = RealOf<T>>
+struct PackCap {
+  // tanh(u) = 2 / (1 + exp(-2u)) - 1 takes a third of std::tanh's instructions, which half-precision
+  // logits need to keep up with memory. Its error is absolute, up to 3e-7, and the slope multiplies
+  // it. So it serves slopes up to this one, which covers the caps of 15 to 50 that models use.
+  static constexpr Real kSteepestForShortTanh = 64;
+
+  const LogitMap<Real>& map;
+
+  // Turns logits into keys, and gives the cap's derivative at each.
+  template <int kCount>
+  __device__ void apply(Real (&values)[kCount], Real (&derivatives)[kCount]) const {
+    if constexpr (sizeof(T) == 2) {
+      if (map.slope <= kSteepestForShortTanh) {
+#pragma unroll
+        for (int j = 0; j < kCount; ++j) {
+          const float power = fast_exp2(std::abs(values[j]) * (map.cap_rate * -2.88539008F));
+          const float share = fast_reciprocal(1 + power);
+          const bool bypasses = std::isinf(values[j]);
+          derivatives[j] = bypasses ? 1 : (4 * power) * (share * share);
+          values[j] = bypasses ? values[j] : std::copysign(2 * share - 1, values[j]);
+        }
+        return;
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      derivatives[j] = map.cap_derivative(values[j]);
+      values[j] = map.key(values[j]);
+    }
+  }
+};
+
 // The statistics of the keys that one lane has seen.
 template <class Real>
 class LaneStats {
  public:
-  __device__ explicit LaneStats(const LogitMap<Real>& map) : rate_(map.slope_log2) {}
+  __device__ explicit LaneStats(const LogitMap<Real>& map) : rate_(map.slope_log2), gap_scale_(map.gap_scale) {}
 
   template <int kCount>
   __device__ void add(const Real (&keys)[kCount]) {
@@ -52,16 +97,27 @@ class LaneStats {
   // A spread target's mass on a key that `add` has seen.
   __device__ void add_spread(Real mass, Real key) {
     mass_ += mass;
-    gap_ += weighted(mass, reference_key(max_) - key);
+    gap_ += weighted(mass, scaled_gap(reference_key(max_), key, gap_scale_));
+  }
+
+  // The same for one positive mass on each of several keys.
+  template <int kCount>
+  __device__ void add_spread(Real mass, const Real (&keys)[kCount]) {
+    const Real reference = reference_key(max_);
+    Real gap = 0;
+#pragma unroll
+    for (const Real key : keys) gap += mass * scaled_gap(reference, key, gap_scale_);
+    mass_ += kCount * mass;
+    gap_ += gap;
   }
 
   // Every lane gets the team's statistics.
-  template <bool kSpread>
-  __device__ RowStats<Real> join(const Team& team) {
+  __device__ RowStats<Real> join(const Team& team, bool has_spread) {
     const Real max = team.reduce(max_, [](Real a, Real b) { return std::fmax(a, b); });
     if (max > max_) raise_to(max);
     const Real rest = team.sum(sum_) + std::fmax(team.sum(ties_) - 1, Real{0});
-    return {max, rest, kSpread ? team.sum(mass_) : 0, kSpread ? team.sum(gap_) : 0};
+    if (!has_spread) return {max, rest, 0, 0};
+    return {max, rest, team.sum(mass_), team.sum(gap_)};
   }
 
  private:
@@ -69,11 +125,12 @@ class LaneStats {
     const Real drop = max - max_;
     sum_ = (sum_ + ties_) * fast_exp2(-drop * rate_);
     ties_ = 0;
-    gap_ += weighted(mass_, drop);
+    gap_ += weighted(mass_, scaled_gap(max, max_, gap_scale_));
     max_ = max;
   }
 
   Real rate_;
+  Real gap_scale_;
   Real max_ = -infinity<Real>();
   Real sum_ = 0;
   Real ties_ = 0;

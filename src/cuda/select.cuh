@@ -1,41 +1,35 @@
-// A block finds the largest elements of a row without sorting it. Every thread of the block calls
-// each function here. All sums are of integers, so no result depends on the block's size.
+// A ThreadGroup finds the largest elements of a row without sorting it. Every thread of the group
+// calls each function here.
 #pragma once
 
-#include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "cuda/pack.cuh"
-#include "cuda/team.cuh"
+#include "cuda/thread_group.cuh"
 #include "math/order.h"
 
 namespace logitkit::cuda {
 
-// Enough for every GPU's multiprocessors, twice over. It bounds the blocks' scratch memory.
-inline constexpr int64_t kMostRowBlocks = 512;
-
-// A power of two, of whole warps.
-inline int row_threads(int64_t size, int most) {
-  return static_cast<int>(
-      std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(size / 32, kWarp, most))));
-}
+// Enough for every GPU's multiprocessors, twice over. It bounds the groups' scratch memory.
+inline constexpr int64_t kMostRowGroups = 512;
 
 // Calls `visit(value, index)` for this lane's share of elements [begin, end), in order.
 template <class T, class Visitor>
 __device__ void for_each_element(const Row<const T>& row, int64_t begin, int64_t end, int lane,
                                  int lanes, const Visitor& visit) {
-  constexpr int kInFlight = sizeof(T) == 2 ? 1 : 2;  // More halves would not fit in registers.
+  constexpr int kInFlight = 2;
   const int step = lanes * kPack<T>;
   for (int64_t first = begin + lane * kPack<T>; first < end; first += kInFlight * step) {
     Pack<T> packs[kInFlight];
     load_packs(row, first, step, T{}, packs);
+    const auto left = static_cast<int>(end - first < INT32_MAX ? end - first : INT32_MAX);
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
+      RealOf<T> values[kPack<T>];
+      widen_pack(packs[k], values);
 #pragma unroll
       for (int j = 0; j < kPack<T>; ++j) {
-        const int64_t index = first + (k * step + j);
-        if (index < end) visit(widen(packs[k].of[j]), index);
+        if (j < left - k * step) visit(values[j], first + (k * step + j));
       }
     }
   }
@@ -43,80 +37,35 @@ __device__ void for_each_element(const Row<const T>& row, int64_t begin, int64_t
 
 // The same for this thread's share of the whole row.
 template <class T, class Visitor>
-__device__ void for_each_element(const Row<const T>& row, const Visitor& visit) {
-  for_each_element(row, 0, row.size, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x),
-                   visit);
-}
-
-template <class T, class Combine>
-__device__ T block_reduce(const T& value, const Combine& combine) {
-  __shared__ T of_warp[kWarp];
-  const Team warp = Team::of(kWarp);
-  const T own = warp.reduce(value, combine);
-  if (warp.lane == 0) of_warp[threadIdx.x / kWarp] = own;
-  __syncthreads();
-  const int warps = static_cast<int>(blockDim.x) / kWarp;
-  const T all = Team::of(warps).reduce(of_warp[warp.lane % warps], combine);
-  __syncthreads();  // Before a later call overwrites the array.
-  return all;
-}
-
-// Where `target` falls when the threads' amounts are laid end to end.
-struct Landing {
-  int thread;
-  uint64_t within;  // The target, less the amounts before that thread's.
-  uint64_t amount;  // That thread's.
-  uint64_t total;
-};
-
-// `target_of(total)` is below the total.
-template <class TargetOf>
-__device__ Landing block_landing(uint64_t amount, const TargetOf& target_of) {
-  __shared__ uint64_t of_warp[kWarp];
-  __shared__ Landing landing;
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
-  const int warp = static_cast<int>(threadIdx.x) / kWarp;
-  unsigned long long running = amount;
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const unsigned long long earlier = __shfl_up_sync(~0U, running, distance);
-    if (lane >= distance) running += earlier;
-  }
-  if (lane == kWarp - 1) of_warp[warp] = running;
-  __syncthreads();
-  uint64_t before = running - amount;
-  uint64_t total = 0;
-  for (int other = 0; other < static_cast<int>(blockDim.x) / kWarp; ++other) {
-    if (other < warp) before += of_warp[other];
-    total += of_warp[other];
-  }
-  const uint64_t within = target_of(total) - before;
-  if (within < amount) landing = {static_cast<int>(threadIdx.x), within, amount, total};
-  __syncthreads();
-  return landing;
+__device__ void for_each_element(const ThreadGroup& group, const Row<const T>& row,
+                                 const Visitor& visit) {
+  for_each_element(row, 0, row.size, group.thread(), group.threads(), visit);
 }
 
 // The first index at which the running sum of `amount_of(value, index)` exceeds
 // `target_of(total)`. Each round gives every warp a part of the range, and keeps one part.
 template <class T, class AmountOf, class TargetOf>
-__device__ int64_t locate(const Row<const T>& row, const AmountOf& amount_of,
+__device__ int64_t locate(ThreadGroup group, const Row<const T>& row, const AmountOf& amount_of,
                           const TargetOf& target_of) {
   const Team warp = Team::of(kWarp);
-  const int threads = static_cast<int>(blockDim.x);
   int64_t begin = 0;
   int64_t end = row.size;
   uint64_t target = 0;
   for (bool is_first = true; end - begin > 1; is_first = false) {
+    // A short range is quicker for each block to search by itself than to share.
+    if (end - begin <= int64_t{kPack<T>} * blockDim.x) group = ThreadGroup::block();
+    const int threads = group.threads();
     // A block of one warp, or a short range, goes on with a part for each thread.
     const bool by_warp = threads > kWarp && end - begin > int64_t{kPack<T>} * threads;
     const int lanes = by_warp ? kWarp : 1;
     const int64_t share = ceil_div(end - begin, threads / lanes);
     const int64_t part = share > kPack<T> ? ceil_div(share, kPack<T>) * kPack<T> : share;
-    const int64_t first = begin + static_cast<int>(threadIdx.x) / lanes * part;
+    const int64_t first = begin + group.thread() / lanes * part;
     uint64_t amount = 0;
     for_each_element(row, first, first + part < end ? first + part : end, warp.lane % lanes, lanes,
                      [&](auto value, int64_t index) { amount += amount_of(value, index); });
     if (by_warp) amount = warp.sum(amount);
-    const Landing landing = block_landing(warp.lane % lanes == 0 ? amount : 0, [&](uint64_t total) {
+    const Landing landing = group.landing(warp.lane % lanes == 0 ? amount : 0, [&](uint64_t total) {
       return is_first ? target_of(total) : target;
     });
     target = landing.within;
@@ -126,24 +75,6 @@ __device__ int64_t locate(const Row<const T>& row, const AmountOf& amount_of,
   return begin;
 }
 
-// A bin for each thread. Its halves are apart because shared memory adds only 32 bits natively.
-struct Histogram {
-  unsigned low[kMostBlockThreads];
-  unsigned high[kMostBlockThreads];
-
-  static __device__ Histogram& shared() {
-    __shared__ Histogram histogram;
-    return histogram;
-  }
-
-  __device__ void add(unsigned bin, uint64_t amount) {
-    const auto part = static_cast<unsigned>(amount);
-    const unsigned carry = atomicAdd(low + bin, part) > ~part ? 1 : 0;
-    const unsigned rest = static_cast<unsigned>(amount >> 32) + carry;
-    if (rest != 0) atomicAdd(high + bin, rest);
-  }
-};
-
 // Where a sum over the elements, from the largest down, reaches what was needed.
 template <class Real>
 struct Threshold {
@@ -152,67 +83,91 @@ struct Threshold {
   uint64_t tied;     // What they have.
 };
 
-// Settles the key from its highest bits down, a histogram at a time. `for_each(visit)` calls
-// `visit(value, index)` for this thread's elements, whose keys lie in [low, high].
-// `need_of(total)` is in [1, total].
+// The keys [low, high] that a threshold is known to lie in.
+template <class Real>
+struct KeyRange {
+  OrderKey<Real> low;
+  OrderKey<Real> high;
+};
+
+// Narrows the range a histogram at a time. `for_each(visit)` calls `visit(value, index)` for this
+// thread's elements, and those outside the range do not count. `need_of(total)` is in [1, total].
+// With `slack`, it may stop at a lower key, if the elements in between amount to no more than that.
 template <class Real, class ForEach, class AmountOf, class NeedOf>
-__device__ Threshold<Real> find_threshold(const ForEach& for_each, OrderKey<Real> low,
-                                          OrderKey<Real> high, const AmountOf& amount_of,
-                                          const NeedOf& need_of) {
+__device__ Threshold<Real> find_threshold(const ThreadGroup& group, const ForEach& for_each,
+                                          KeyRange<Real> range, const AmountOf& amount_of,
+                                          const NeedOf& need_of, uint64_t slack = 0) {
   using Key = OrderKey<Real>;
-  Histogram& histogram = Histogram::shared();
+  // Keys are spaced like logarithms, so nearly all of a range that includes 0 is of tiny numbers.
+  // The first histogram therefore covers only the 8 octaves below the peak, and its last bin takes
+  // the rest.
+  constexpr Key kFirstWindow = Key{8} << (sizeof(Real) == 8 ? 52 : 23);
+  const unsigned last_bin = blockDim.x - 1;
   uint64_t target = 0;
   for (bool is_first = true;; is_first = false) {
+    const Key width = range.high - range.low;
+    const Key window = is_first && width >= kFirstWindow ? kFirstWindow - 1 : width;
     int shift = 0;
-    while ((high - low) >> shift >= blockDim.x) ++shift;
-    histogram.low[threadIdx.x] = histogram.high[threadIdx.x] = 0;
-    __syncthreads();
-    for_each([&](Real value, int64_t index) {
-      const Key key = order_key(value);
-      if (key < low || key > high) return;
-      const uint64_t amount = amount_of(value, index);
-      if (amount != 0) histogram.add(static_cast<unsigned>((high - key) >> shift), amount);
+    while (window >> shift > last_bin) ++shift;
+    const uint64_t in_own_bin = group.histogram([&](Histogram& histogram) {
+      uint64_t in_last_bin = 0;  // Summed apart, since every thread would queue for that bin.
+      for_each([&](Real value, int64_t index) {
+        const Key depth = range.high - order_key(value);
+        if (depth > width) return;
+        const uint64_t amount = amount_of(value, index);
+        if (depth >> shift >= last_bin) {
+          in_last_bin += amount;
+        } else if (amount != 0) {
+          histogram.add(static_cast<unsigned>(depth >> shift), amount);
+        }
+      });
+      in_last_bin = Team::of(kWarp).sum(in_last_bin);
+      if (threadIdx.x % kWarp == 0) histogram.add(last_bin, in_last_bin);
     });
-    __syncthreads();
-    const Landing landing =
-        block_landing(uint64_t{histogram.high[threadIdx.x]} << 32 | histogram.low[threadIdx.x],
-                      [&](uint64_t total) { return is_first ? need_of(total) - 1 : target; });
+    const Landing landing = ThreadGroup::block().landing(
+        in_own_bin, [&](uint64_t total) { return is_first ? need_of(total) - 1 : target; });
     target = landing.within;
-    high -= static_cast<Key>(landing.thread) << shift;
-    if (shift == 0) return {high, target + 1, landing.amount};
-    const Key width = (Key{1} << shift) - 1;
-    if (high - low > width) low = high - width;
+    range.high -= static_cast<Key>(landing.thread) << shift;
+    const Key bin_width = (Key{1} << shift) - 1;
+    if (landing.thread != static_cast<int>(last_bin) && range.high - range.low > bin_width) {
+      range.low = range.high - bin_width;
+    }
+    if (range.low == range.high || landing.amount <= slack) {
+      return {range.low, target + 1, landing.amount};
+    }
   }
 }
 
-// The k-th largest key of those in [low, high].
+// The k-th largest key of those in the range.
 template <class Real, class ForEach>
-__device__ Threshold<Real> kth_largest(const ForEach& for_each, OrderKey<Real> low,
-                                       OrderKey<Real> high, int64_t k) {
+__device__ Threshold<Real> kth_largest(const ThreadGroup& group, const ForEach& for_each,
+                                       const KeyRange<Real>& range, int64_t k, uint64_t slack = 0) {
   return find_threshold<Real>(
-      for_each, low, high, [](Real, int64_t) { return uint64_t{1}; },
-      [k](uint64_t total) { return total < static_cast<uint64_t>(k) ? total : k; });
+      group, for_each, range, [](Real, int64_t) { return uint64_t{1}; },
+      [k](uint64_t total) { return total < static_cast<uint64_t>(k) ? total : k; }, slack);
 }
 
-// A floor for the keys of a row's k largest: the k-th largest of the threads' own maxima. With
-// fewer maxima than that, it is `low`. A thread that has no element passes the key 0.
+// A floor for the keys of a row's k largest: about the k-th largest of the threads' own maxima. With
+// fewer maxima than that, it is the range's low end. A thread that has no element passes the key 0.
 template <class Real>
-__device__ OrderKey<Real> floor_of_largest(OrderKey<Real> own_max, OrderKey<Real> low,
-                                           OrderKey<Real> high, int64_t k) {
-  if (__syncthreads_count(own_max >= low) < k) return low;
+__device__ OrderKey<Real> floor_of_largest(const ThreadGroup& group, OrderKey<Real> own_max,
+                                           const KeyRange<Real>& range, int64_t k) {
+  // A thread without a maximum in the range counts as one at its low end.
   const auto own = [&](const auto& visit) {
-    if (own_max >= low) visit(value_of_key<Real>(own_max), 0);
+    visit(value_of_key<Real>(own_max > range.low ? own_max : range.low), 0);
   };
-  return kth_largest<Real>(own, low, high, k).key;
+  if (k > group.threads()) return range.low;
+  return kth_largest<Real>(group, own, range, k, k / 8 + 2).key;
 }
 
 // The index of the last element with the threshold's key that is needed, if each supplies `each`.
 template <class T, class Real = RealOf<T>>
-__device__ int64_t last_tie(const Row<const T>& row, const Threshold<Real>& found, uint64_t each) {
+__device__ int64_t last_tie(const ThreadGroup& group, const Row<const T>& row,
+                            const Threshold<Real>& found, uint64_t each) {
   const uint64_t before = (found.missing - 1) / each;
   if ((before + 1) * each >= found.tied) return INT64_MAX;
   return locate(
-      row, [&](Real value, int64_t) { return uint64_t{order_key(value) == found.key}; },
+      group, row, [&](Real value, int64_t) { return uint64_t{order_key(value) == found.key}; },
       [&](uint64_t) { return before; });
 }
 

@@ -43,7 +43,7 @@ class RowSteps {
       }
       lane.add(keys);
     }
-    RowStats<Real> stats = lane.template join<false>(team);
+    RowStats<Real> stats = lane.join(team, false);
     if (problem_.sums_upstream()) {
       stats.mass = team.sum(sum_upstream(team, begin, reference_key(stats.max)));
     }

@@ -12,8 +12,9 @@ namespace logitkit::cuda {
 
 // It depends on the row's length and layout alone, so a row's bits do not depend on its batch.
 struct Spans {
-  // Of a row that lies together. A lane sums 128 elements of it, which float does accurately.
-  static constexpr int64_t kDenseSpan = 4096;
+  // Of a row that lies together: 8 KiB. A lane sums at most 128 elements of it, which float does
+  // accurately, and a multiprocessor's shared memory holds a span for each of two dozen warps.
+  static constexpr int kDensePacks = 512;
   // Of a strided row, which one thread walks while its neighbours walk the next rows.
   static constexpr int64_t kStridedSpan = 128;
 
@@ -26,7 +27,7 @@ struct Spans {
 
   template <class T>
   static Spans of(int64_t rows, int64_t size, bool axis_is_inner) {
-    const int64_t length = axis_is_inner ? kDenseSpan : kStridedSpan;
+    const int64_t length = axis_is_inner ? kDensePacks * kPack<T> : kStridedSpan;
     // A lane takes two to four packs of a narrow row, so that joining the team costs little.
     const auto lanes = static_cast<uint64_t>(std::clamp<int64_t>(size / kPack<T> / 2, 1, kWarp));
     return {rows,

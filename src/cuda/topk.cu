@@ -1,4 +1,4 @@
-// topk on a GPU, a row to a block: it finds the k-th largest, gathers the k, and sorts only those.
+// topk on a GPU, a row to a ThreadGroup: it finds the k-th largest, gathers the k, and sorts only those.
 #include "cuda/topk.h"
 
 #include "cuda/select.cuh"
@@ -6,17 +6,23 @@
 namespace logitkit::cuda {
 namespace {
 
-constexpr int kTopkThreads = 512;
 // More picks than this are sorted in global memory.
 constexpr int64_t kSharedPicks = 512;
 
 struct TopkArgs {
   TopkProblem problem;
   int64_t slots;  // The power of two from k up.
-  Ranked* picks;  // `slots` for each block, or null.
+  Ranked* picks;  // `slots` for each group, or null.
 };
 
-// Batcher's bitonic network.
+// A group uses that of its first block.
+struct TopkMemory {
+  GroupMemory group;
+  Ranked picks[kSharedPicks];
+  unsigned gathered;
+};
+
+// Batcher's bitonic network, on one block.
 __device__ void sort_picks(Ranked* picks, int64_t slots) {
   for (int64_t run = 2; run <= slots; run *= 2) {
     for (int64_t distance = run / 2; distance > 0; distance /= 2) {
@@ -34,63 +40,75 @@ __device__ void sort_picks(Ranked* picks, int64_t slots) {
   }
 }
 
-// Fills `picks` with the k largest, in any order, and the other slots with less.
+// Fills `picks` with at least the k largest, in any order, and returns how many there are.
 template <class T, class Real = RealOf<T>>
-__device__ void gather_picks(const Row<const T>& row, int64_t k, Ranked* picks, int64_t slots) {
+__device__ int64_t gather_picks(const ThreadGroup& group, const Row<const T>& row, int64_t k,
+                                Ranked* picks, int64_t slots, unsigned& gathered) {
   using Key = OrderKey<Real>;
-  __shared__ unsigned long long gathered;
-  if (threadIdx.x == 0) gathered = 0;
-  Key own_max = 0;
-  for_each_element(row, [&](Real value, int64_t) {
-    const Key key = order_key(value);
-    own_max = key > own_max ? key : own_max;
+  if (group.thread() == 0) gathered = 0;
+  Real largest = -infinity<Real>();
+  bool has_nan = false;
+  for_each_element(group, row, [&](Real value, int64_t) {
+    largest = std::fmax(largest, value);
+    has_nan = has_nan || value != value;
   });
-  const Key high = block_reduce(own_max, [](Key a, Key b) { return a > b ? a : b; });
-  const Key floor = floor_of_largest<Real>(own_max, 1, high, k);
+  const Key own_max = order_key(has_nan ? not_a_number<Real>() : largest);
+  KeyRange<Real> range{order_key(-infinity<Real>()),
+                       group.reduce(own_max, [](Key a, Key b) { return a > b ? a : b; })};
+  range.low = floor_of_largest<Real>(group, own_max, range, k);
   // Most threads have nothing above the floor, and read no more.
   const auto for_each = [&](const auto& visit) {
-    if (own_max >= floor) for_each_element(row, visit);
+    if (own_max >= range.low) for_each_element(group, row, visit);
   };
 
   // Usually so few are above it that they can all be sorted.
-  Threshold<Real> kth{floor, 0, 0};
+  Threshold<Real> kth{range.low, 0, 0};
   int64_t last = INT64_MAX;
   for (;;) {
+    const auto lowest = value_of_key<Real>(kth.key);
+    bool is_full = false;  // A thread stops there, so that the counter cannot wrap.
     for_each([&](Real value, int64_t index) {
+      if (value < lowest || is_full) return;
       const Key key = order_key(value);
       if (key < kth.key || (key == kth.key && index > last)) return;
-      const auto slot = static_cast<int64_t>(atomicAdd(&gathered, 1));
-      if (slot < slots) picks[slot] = {key, index};
+      const unsigned slot = atomicAdd(&gathered, 1U);
+      is_full = slot >= slots;
+      if (!is_full) picks[slot] = {key, index};
     });
-    __syncthreads();
-    if (static_cast<int64_t>(gathered) <= slots) break;
-    kth = kth_largest<Real>(for_each, floor, high, k);
-    last = last_tie(row, kth, 1);
-    if (threadIdx.x == 0) gathered = 0;
-    __syncthreads();
+    group.sync();
+    if (gathered <= slots) return gathered;
+    kth = kth_largest<Real>(group, for_each, range, k);
+    last = last_tie(group, row, kth, 1);
+    if (group.thread() == 0) gathered = 0;
+    group.sync();
   }
-  for (auto slot = static_cast<int64_t>(gathered) + threadIdx.x; slot < slots; slot += blockDim.x) {
-    picks[slot] = {};
-  }
-  __syncthreads();
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTopkThreads, 1)
+__global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
     rank_rows(const __grid_constant__ TopkArgs args) {
-  __shared__ Ranked shared_picks[kSharedPicks];
   const TopkProblem& problem = args.problem;
-  Ranked* picks = args.picks != nullptr ? args.picks + blockIdx.x * args.slots : shared_picks;
-  for (int64_t index = blockIdx.x; index < problem.rows.count; index += gridDim.x) {
-    const auto at = problem.rows.offsets(index);
-    const Row<const T> row{static_cast<const T*>(problem.input.data) + at[TopkProblem::kInput],
+  const ThreadGroup group = ThreadGroup::cluster();
+  group.sync();  // The first block has started.
+  TopkMemory& memory = group.in_block(*dynamic_shared<TopkMemory>(), 0);
+  Ranked* picks = args.picks != nullptr ? args.picks + Cluster::index() * args.slots : memory.picks;
+  for (int64_t index = Cluster::index(); index < problem.rows.count; index += Cluster::count()) {
+    const Row<const T> row{static_cast<const T*>(problem.input.data) +
+                               offset_of(problem.rows, TopkProblem::kInput, index),
                            problem.input.stride, problem.size};
-    gather_picks(row, problem.k, picks, args.slots);
-    sort_picks(picks, args.slots);
-    for (int64_t place = threadIdx.x; place < problem.k; place += blockDim.x) {
-      problem.write(at, place, picks[place].index);
+    const int64_t count = gather_picks(group, row, problem.k, picks, args.slots, memory.gathered);
+    if (group.rank == 0) {
+      for (int64_t slot = count + threadIdx.x; slot < args.slots; slot += blockDim.x) {
+        picks[slot] = {};
+      }
+      __syncthreads();
+      sort_picks(picks, args.slots);
+      const auto at = problem.rows.offsets(index);
+      for (int64_t place = threadIdx.x; place < problem.k; place += blockDim.x) {
+        problem.write(at, place, picks[place].index);
+      }
     }
-    __syncthreads();
+    group.sync();
   }
 }
 
@@ -109,18 +127,20 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void topk(Runtime& runtime, const TopkProblem& problem) {
-  // Room for a quarter more than k spares most rows the search for the k-th.
-  const int64_t wanted = std::min(problem.size, problem.k + problem.k / 4 + 4);
+  // Room for half as many again as k spares most rows the search for the k-th.
+  const int64_t wanted = std::min(problem.size, problem.k + problem.k / 2 + 4);
   TopkArgs args{problem, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(wanted))),
                 nullptr};
-  int64_t blocks = std::min(problem.rows.count, int64_t{1} << 24);
-  if (args.slots > kSharedPicks) {
-    blocks = std::min(blocks, kMostRowBlocks);
-    args.picks = runtime.workspace.take<Ranked>(blocks * args.slots);
-  }
+  // More slots would take 64 GiB for each row, and overflow the counter.
+  if (args.slots > int64_t{1} << 31) throw std::bad_alloc();
   visit_float(problem.input.dtype, [&](auto type) {
-    launch(runtime, rank_rows<decltype(type)>, blocks, row_threads(problem.size, kTopkThreads),
-           args);
+    const auto kernel = rank_rows<decltype(type)>;
+    Grid grid = grid_for_rows<TopkMemory>(runtime, kernel, problem.rows.count, problem.size);
+    if (args.slots > kSharedPicks) {
+      grid.clusters = std::min(grid.clusters, kMostRowGroups);
+      args.picks = runtime.workspace.take<Ranked>(grid.clusters * args.slots);
+    }
+    launch(runtime, kernel, grid, args);
   });
 }
 

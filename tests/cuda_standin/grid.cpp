@@ -1,10 +1,15 @@
 // A lane runs until it must wait, and a warp until all its lanes must, so a missing barrier lets
 // one thread get as far ahead as it can. Blocks, warps and lanes change direction from turn to
-// turn, so a kernel that relies on any one order fails.
+// turn, so a kernel that relies on any one order fails. Likewise a block of a cluster runs until it
+// ends or meets the cluster's barrier.
 #include "grid.h"
 
+#include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <cstring>
 #include <deque>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -13,6 +18,9 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;  // NOLINT(readability-identifier-naming)
 
 namespace standin {
+
+unsigned cluster_blocks = 1;
+
 namespace {
 
 constexpr unsigned kLanes = 32;
@@ -22,6 +30,7 @@ struct Warp {
   unsigned ready;
   unsigned exchanging;
   unsigned at_barrier;
+  unsigned at_cluster_barrier;
   struct {
     unsigned mask;
     unsigned source;
@@ -31,14 +40,20 @@ struct Warp {
 };
 
 struct Block {
-  const std::function<void()>* thread;
   std::vector<Warp> warps;
+  std::unique_ptr<void, void (*)(void*)> shared{nullptr, std::free};
+  bool is_running = false;
+};
+
+struct Cluster {
+  const std::function<void()>* thread;
+  std::vector<Block> blocks;
   int votes;
   int counted_votes;
   std::string error;
 };
 
-Block block;
+Cluster cluster;
 
 // Never destroyed: fibers stay suspended between grids.
 std::deque<Fiber>& fibers() {
@@ -46,11 +61,12 @@ std::deque<Fiber>& fibers() {
   return *all;
 }
 
-Warp& own_warp() { return block.warps[threadIdx.x / kLanes]; }
+Block& own_block() { return cluster.blocks[__clusterRelativeBlockRank()]; }
+Warp& own_warp() { return own_block().warps[threadIdx.x / kLanes]; }
 
 void run_threads() {
   for (;;) {
-    (*block.thread)();
+    (*cluster.thread)();
     Fiber::suspend();
   }
 }
@@ -71,33 +87,59 @@ void complete_exchange(Warp& warp, unsigned mask) {
 }
 
 void run_warp(unsigned index, bool backwards) {
-  for (Warp& warp = block.warps[index]; warp.ready != 0;) {
+  for (Warp& warp = own_block().warps[index]; warp.ready != 0;) {
     const int next = backwards ? 31 - std::countl_zero(warp.ready) : std::countr_zero(warp.ready);
     warp.ready &= ~(1U << next);
     threadIdx.x = index * kLanes + next;
-    fibers()[threadIdx.x].resume();
+    fibers()[__clusterRelativeBlockRank() * blockDim.x + threadIdx.x].resume();
   }
 }
 
-void run_block(bool backwards) {
-  const unsigned count = (blockDim.x + kLanes - 1) / kLanes;
-  block.warps.resize(count);
-  for (unsigned i = 0; i < count; ++i) {
-    const unsigned lanes = std::min(kLanes, blockDim.x - i * kLanes);
-    block.warps[i].ready = ~0U >> (kLanes - lanes);
-    block.warps[i].exchanging = block.warps[i].at_barrier = 0;
+void start_block(Block& block, size_t shared_bytes) {
+  block.warps.resize((blockDim.x + kLanes - 1) / kLanes);
+  unsigned left = blockDim.x;
+  for (Warp& warp : block.warps) {
+    warp.ready = ~0U >> (kLanes - std::min(kLanes, left));
+    warp.exchanging = warp.at_barrier = warp.at_cluster_barrier = 0;
+    left -= kLanes;
   }
-  for (bool waiting = true; waiting && block.error.empty(); backwards = !backwards) {
-    block.votes = 0;
+  // Of the exact size, so that ASan finds an access past it, and full of NaN.
+  block.shared.reset(shared_bytes > 0 ? std::malloc(shared_bytes) : nullptr);
+  if (block.shared) std::memset(block.shared.get(), 0xFF, shared_bytes);
+}
+
+// Runs the current block until it ends or meets the cluster's barrier.
+void run_block(bool backwards) {
+  Block& block = own_block();
+  const auto count = static_cast<unsigned>(block.warps.size());
+  block.is_running = true;
+  for (bool waiting = true; waiting && cluster.error.empty(); backwards = !backwards) {
+    cluster.votes = 0;
     for (unsigned i = 0; i < count; ++i) run_warp(backwards ? count - 1 - i : i, backwards);
-    block.counted_votes = block.votes;
+    cluster.counted_votes = cluster.votes;
     waiting = false;
     for (Warp& warp : block.warps) {
-      if (warp.exchanging != 0) block.error = "a warp operation waits for a lane that never comes";
+      if (warp.exchanging != 0) cluster.error = "a warp operation waits for a lane that never comes";
       waiting = waiting || warp.at_barrier != 0;
       warp.ready = std::exchange(warp.at_barrier, 0);
     }
   }
+  block.is_running = false;
+  for (Warp& warp : block.warps) {
+    warp.ready = std::exchange(warp.at_cluster_barrier, 0);
+    block.is_running = block.is_running || warp.ready != 0;
+  }
+}
+
+void run_cluster(unsigned index, size_t shared_bytes, bool backwards) {
+  for (Block& block : cluster.blocks) start_block(block, shared_bytes);
+  do {
+    for (unsigned i = 0; i < cluster_blocks; ++i) {
+      blockIdx.x = index * cluster_blocks + (backwards ? cluster_blocks - 1 - i : i);
+      run_block(backwards);
+    }
+    backwards = !backwards;
+  } while (cluster.error.empty() && std::any_of(cluster.blocks.begin(), cluster.blocks.end(), std::mem_fn(&Block::is_running)));
 }
 
 }  // namespace
@@ -106,7 +148,7 @@ Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane) {
   Warp& warp = own_warp();
   const unsigned own = lane();
   if ((mask >> own & 1) == 0 || source_lane >= kLanes || (mask >> source_lane & 1) == 0) {
-    block.error = "a warp operation uses a lane outside its mask";
+    cluster.error = "a warp operation uses a lane outside its mask";
     return {};
   }
   warp.lanes[own] = {mask, source_lane, value, {}};
@@ -118,26 +160,45 @@ Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane) {
 
 int barrier(bool vote) {
   own_warp().at_barrier |= 1U << lane();
-  block.votes += vote ? 1 : 0;
+  cluster.votes += vote ? 1 : 0;
   Fiber::suspend();
-  return block.counted_votes;
+  return cluster.counted_votes;
 }
 
-std::string run_grid(dim3 blocks, dim3 threads, const std::function<void()>& thread) {
+void cluster_barrier() {
+  own_warp().at_cluster_barrier |= 1U << lane();
+  Fiber::suspend();
+}
+
+uint4* dynamic_shared() { return static_cast<uint4*>(own_block().shared.get()); }
+
+void* in_block(const void* own, unsigned rank) {
+  if (rank >= cluster_blocks || !cluster.blocks[rank].is_running) {
+    cluster.error = "a block uses the shared memory of one that has not started, or has ended";
+    rank = __clusterRelativeBlockRank();
+  }
+  return static_cast<char*>(cluster.blocks[rank].shared.get()) +
+         (static_cast<const char*>(own) - static_cast<const char*>(own_block().shared.get()));
+}
+
+std::string run_grid(const Geometry& geometry, const std::function<void()>& thread) {
   static unsigned grids = 0;
   const bool backwards = ++grids % 2 == 0;
-  while (fibers().size() < threads.x) fibers().emplace_back(run_threads);
-  block.thread = &thread;
-  block.error.clear();
-  gridDim = blocks;
-  blockDim = threads;
+  gridDim = geometry.blocks;
+  blockDim = geometry.threads;
   threadIdx = blockIdx = {0, 0, 0};
-  for (unsigned i = 0; i < blocks.x && block.error.empty(); ++i) {
-    blockIdx.x = backwards ? blocks.x - 1 - i : i;
-    run_block((grids / 2 + i) % 2 == 0);
+  cluster_blocks = geometry.cluster_blocks;
+  while (fibers().size() < size_t{cluster_blocks} * blockDim.x) fibers().emplace_back(run_threads);
+  cluster.thread = &thread;
+  cluster.error.clear();
+  cluster.blocks.clear();
+  cluster.blocks.resize(cluster_blocks);
+  const unsigned clusters = gridDim.x / cluster_blocks;
+  for (unsigned i = 0; i < clusters && cluster.error.empty(); ++i) {
+    run_cluster(backwards ? clusters - 1 - i : i, geometry.shared_bytes, (grids / 2 + i) % 2 == 0);
   }
-  if (!block.error.empty()) fibers().clear();  // They are stuck in the middle of the kernel.
-  return block.error;
+  if (!cluster.error.empty()) fibers().clear();  // They are stuck in the middle of the kernel.
+  return cluster.error;
 }
 
 }  // namespace standin

@@ -8,7 +8,14 @@
 
 namespace standin {
 
+struct Geometry {
+  dim3 blocks;
+  dim3 threads;
+  unsigned cluster_blocks;
+  size_t shared_bytes;
+};
+
 // Returns what went wrong, or nothing. One grid runs at a time.
-std::string run_grid(dim3 blocks, dim3 threads, const std::function<void()>& thread);
+std::string run_grid(const Geometry& geometry, const std::function<void()>& thread);
 
 }  // namespace standin

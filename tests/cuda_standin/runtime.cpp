@@ -65,8 +65,14 @@ cudaError_t standin::launch(const cudaLaunchConfig_t& config, std::function<void
   if (!linear || blocks.x == 0 || blocks.x > 0x7FFFFFFFU || threads.x == 0 || threads.x > 1024) {
     return cudaErrorInvalidConfiguration;
   }
+  const unsigned cluster = config.numAttrs > 0 ? config.attrs->val.clusterDim.x : 1;
+  const size_t shared_bytes = config.dynamicSmemBytes;
+  if (cluster == 0 || cluster > (gpu.has_clusters ? 8 : 1) || blocks.x % cluster != 0 ||
+      shared_bytes > static_cast<size_t>(gpu.shared_bytes)) {
+    return cudaErrorInvalidConfiguration;
+  }
   return enqueue(config.stream, [=, thread = std::move(thread)] {
-    const std::string error = run_grid(blocks, threads, thread);
+    const std::string error = run_grid({blocks, threads, cluster, shared_bytes}, thread);
     if (error.empty()) return;
     kernel_failure = error;
     failure_pending = true;
@@ -107,8 +113,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int index) {
-  *value = attribute == cudaDevAttrComputeCapabilityMajor ? standin::compute_capability / 10
-                                                          : standin::compute_capability % 10;
+  const standin::Gpu& gpu = standin::gpu;
+  const int values[] = {gpu.capability / 10, gpu.capability % 10, gpu.multiprocessors,
+                        gpu.shared_bytes, gpu.has_clusters ? 1 : 0};
+  *value = values[attribute];
   return cudaSetDevice(index);
 }
 

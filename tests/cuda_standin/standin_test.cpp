@@ -67,10 +67,10 @@ TEST(StandIn, AShuffleThatALaneSkipsIsAnError) {
 // The stand-in's build has machine code for sm_90 alone.
 TEST(StandIn, AGpuThatTheBuildHasNoCodeForIsRefusedAndNotListed) {
   const auto refusal_on = [](int capability) {
-    const int before = std::exchange(standin::compute_capability, capability);
+    const int before = std::exchange(standin::gpu.capability, capability);
     EXPECT_THAT(info().cuda_devices, ::testing::IsEmpty());
     std::string message = message_of<DeviceError>([] { Context({.device = Device::cuda()}); });
-    standin::compute_capability = before;
+    standin::gpu.capability = before;
     return message;
   };
   EXPECT_EQ(refusal_on(75),

@@ -13,7 +13,8 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-// Blocks run one at a time, so they can all use one variable. It keeps the last block's contents.
+// A block runs alone until it ends or meets its cluster's barrier, so all blocks can use one
+// variable. It keeps the last block's contents. Only dynamic shared memory is each block's own.
 #define __shared__ static
 
 struct dim3 {
@@ -39,6 +40,11 @@ struct Exchanged {
 Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane);
 // Waits for the block, and returns how many threads voted.
 int barrier(bool vote);
+void cluster_barrier();
+extern unsigned cluster_blocks;
+uint4* dynamic_shared();
+// The place in block `rank`'s dynamic shared memory that `own` is in this block's.
+void* in_block(const void* own, unsigned rank);
 
 inline unsigned lane() { return threadIdx.x % 32; }
 
@@ -67,6 +73,15 @@ inline void __syncthreads() { standin::barrier(false); }
 inline int __syncthreads_count(int vote) { return standin::barrier(vote != 0); }
 inline void __syncwarp(unsigned mask = ~0U) { standin::exchange(mask, 0, standin::lane()); }
 inline void __threadfence() {}
+
+inline unsigned __clusterSizeInBlocks() { return standin::cluster_blocks; }
+inline unsigned __clusterRelativeBlockRank() { return blockIdx.x % standin::cluster_blocks; }
+// Here a wait lasts until all threads wait, which is later than until all have arrived.
+inline void __cluster_barrier_arrive() {}
+inline void __cluster_barrier_wait() { standin::cluster_barrier(); }
+inline void* __cluster_map_shared_rank(const void* own, unsigned rank) {
+  return standin::in_block(own, rank);
+}
 
 inline unsigned __ballot_sync(unsigned mask, int vote) {
   return standin::exchange(mask, vote != 0, standin::lane()).ballot;
