@@ -284,6 +284,24 @@ TEST_P(CrossEntropyProperty, LargeCallsAgreeWithTheOracleInTheSameBitsOnAnyThrea
   }
 }
 
+// On a GPU the fused call holds such a row in the shared memory of one to eight blocks, and the
+// separate calls read it twice.
+TEST_P(CrossEntropyProperty, LongRowsGiveTheSameLossWithAndWithoutTheGradient) {
+  uint64_t seed = 2000;
+  for (const int64_t classes : {4095, 4103, 8185, 8191, 8192, 8193, 36865, 131071}) {
+    for (int trial = 0; trial < (classes < 10000 ? 12 : 3); ++trial) {
+      Random random(++seed);
+      // With an odd width, the rows begin at three different alignments.
+      Case call(device(), random, {{3, classes}, 1}, trial % 3 != 2);
+      SCOPED_TRACE(text("seed ", seed, ": ", call.description()));
+      const Case::Results fused = call.run(context(), trial % 2 == 0 ? Case::kFused : Case::kInPlace);
+      call.expect_oracle(fused);
+      const Case::Results separate = call.run(context(), Case::kSaved);
+      EXPECT_TRUE(all_close(fused.loss.values(), separate.loss.values(), 0));
+    }
+  }
+}
+
 TEST_P(CrossEntropyProperty, ARowsBitsDependNeitherOnItsBatchNorOnItsAddress) {
   constexpr int64_t kRows = 66;
   Random random(7);

@@ -96,7 +96,7 @@ TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
   Random random(6);
   for (int trial = 0; trial < 120; ++trial) {
     const int64_t size =
-        trial % 40 == 0 ? 50257 : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
+        trial % 13 == 0 ? random.pick({17001, 50257, 70001}) : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
     const Dims shape = {size > 2000 ? 6 : 24, size};
     const bool with_lists = random.chance(.4);
     std::vector<double> given;
@@ -129,7 +129,7 @@ TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
 TEST_P(Draw, ProbabilitiesAreTheWeightsBitForBit) {
   Random random(7);
   for (int trial = 0; trial < 250; ++trial) {
-    const Dims shape = {random.pick({5, 100, 1025, 3000, 9001})};
+    const Dims shape = {trial % 10 == 0 ? 25001 : random.pick({5, 100, 1025, 3000, 9001})};
     std::vector<double> given = random_logits(random, shape[0]);
     given[random.below(shape[0])] = 0;
     const Tensor logits = floats(given, shape, random.pick_from(kFloatTypes));

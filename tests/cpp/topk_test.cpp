@@ -53,6 +53,22 @@ TEST_P(Topk, RisingLevelAndTiedRowsMatchASort) {
   }
 }
 
+// On a GPU several blocks share each of these rows.
+TEST_P(Topk, LongRandomRowsMatchASort) {
+  Random random(11);
+  for (int trial = 0; trial < 12; ++trial) {
+    const int64_t size = random.pick({16384, 25001, 70001});
+    const Tensor row = floats(random_logits(random, size), {size}, random.pick_from(kFloatTypes));
+    const std::vector<int64_t> order = oracle::ranking(row.values());
+    for (const int64_t k : {1, 50, 700}) {
+      Tensor values = empty({k}, row.dtype());
+      Tensor indices = empty({k}, DType::kInt64);
+      topk(context(), row, k, values, indices);
+      ASSERT_EQ(indices.integers(), std::vector(order.begin(), order.begin() + k)) << trial;
+    }
+  }
+}
+
 TEST_P(Topk, KMustBeWithinTheAxis) {
   EXPECT_THAT(indices_of({1, 2}, 0), ElementsAre());
   EXPECT_THAT(message_of<ValueError>([&] {

@@ -1,6 +1,7 @@
 // The stand-in is only worth having if it catches what goes wrong in kernels.
-#include "cuda/launch.cuh"
+#include "cuda/cluster.cuh"
 #include "support/backend.h"
+#include "support/random.h"
 
 namespace logitkit::test {
 namespace {
@@ -28,14 +29,22 @@ __global__ void shuffle_with_a_lane_missing(const __grid_constant__ Args args) {
   if (threadIdx.x != 3) args.out[threadIdx.x] = __shfl_xor_sync(~0U, 1, 1);
 }
 
-std::vector<int64_t> run(void (*kernel)(Args), int64_t first, bool sound) {
+__global__ void swap_blocks(const __grid_constant__ Args args) {
+  int32_t* const own = cuda::dynamic_shared<int32_t>() + threadIdx.x;
+  *own = args.in[cuda::Cluster::thread()];
+  cuda::Cluster::sync();
+  args.out[cuda::Cluster::thread()] = *cuda::Cluster::in_block(own, 1 - cuda::Cluster::rank());
+  if (args.sound) cuda::Cluster::sync();
+}
+
+std::vector<int64_t> run(void (*kernel)(Args), int64_t first, bool sound, int blocks = 1) {
   Context context({.device = Device::cuda()});
   std::vector<int64_t> values(kThreads);
   for (int64_t& value : values) value = first++;
   Tensor in(Device::cuda(), DType::kInt32, {kThreads});
   Tensor out(Device::cuda(), DType::kInt32, {kThreads});
   in.set_integers(values);
-  cuda::launch(runtime_of(context), kernel, 1, kThreads,
+  cuda::launch(runtime_of(context), kernel, {1, blocks, kThreads / blocks, kThreads * sizeof(int32_t)},
                {static_cast<const int32_t*>(in.input().data),
                 static_cast<int32_t*>(out.output().data), sound});
   return out.integers();
@@ -62,6 +71,36 @@ TEST(StandIn, AReadPastARowFindsAGuard) {
 TEST(StandIn, AShuffleThatALaneSkipsIsAnError) {
   EXPECT_THAT(message_of<DeviceError>([] { run(shuffle_with_a_lane_missing, 0, true); }),
               ::testing::HasSubstr("waits for a lane that never comes"));
+}
+
+TEST(StandIn, ABlockThatEndsWhileAnotherReadsItsSharedMemoryIsAnError) {
+  EXPECT_EQ(run(swap_blocks, 0, true, 2).front(), kThreads / 2);
+  EXPECT_THAT(message_of<DeviceError>([] { run(swap_blocks, 0, false, 2); }),
+              ::testing::HasSubstr("has not started, or has ended"));
+}
+
+TEST(StandIn, AGpuWithoutClustersGivesTheSameBits) {
+  const auto results_on = [](const standin::Gpu& gpu, int64_t classes) {
+    const standin::Gpu before = std::exchange(standin::gpu, gpu);
+    Context context({.device = Device::cuda()});
+    Tensor logits(Device::cuda(), DType::kBFloat16, {2, classes});
+    Tensor grad(Device::cuda(), DType::kBFloat16, {2, classes});
+    Tensor loss(Device::cuda(), DType::kFloat32, {});
+    Tensor tokens(Device::cuda(), DType::kInt64, {2});
+    Tensor largest(Device::cuda(), DType::kBFloat16, {2, 50});
+    Tensor indices(Device::cuda(), DType::kInt64, {2, 50});
+    logits.set(Random(1).normals(2 * classes, 3));
+    sample(context, logits, tokens, {.seed = 1, .top_p = .9});
+    cross_entropy_with_grad(context, logits, tokens.input(), loss, grad);
+    topk(context, logits, 50, largest, indices);
+    standin::gpu = before;
+    return std::tuple(tokens.integers(), loss.bytes(), grad.bytes(), indices.integers());
+  };
+  // One block of a T4 holds the first row, and the second is read twice.
+  const standin::Gpu t4{.multiprocessors = 40, .shared_bytes = 64 << 10, .has_clusters = false};
+  for (const int64_t classes : {25001, 70001}) {
+    EXPECT_TRUE(results_on(t4, classes) == results_on({}, classes)) << classes;
+  }
 }
 
 // The stand-in's build has machine code for sm_90 alone.
