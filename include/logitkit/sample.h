@@ -27,7 +27,7 @@ enum class SampleStatus : int32_t {
   kNaN = 1,         ///< A logit is NaN, even one that is not allowed.
   kInfinity = 2,    ///< A logit is +inf, even one that is not allowed.
   kBadSetting = 3,  ///< A setting or a bias is outside its range.
-  kBadId = 4,       ///< An id of the bias, the prompt or the output is outside [0, V) and not -1.
+  kBadId = 4,       ///< An id is below -1, or an id of the bias or the output is V or more.
   kAllMasked = 5,   ///< Every token is -inf or banned.
 };
 
@@ -74,6 +74,8 @@ struct SampleOptions {
   /// bool, one a token; or int32 or uint32, one bit a token, low bit first. 1 allows the token.
   /// Tokens past its end are banned.
   std::optional<ConstView> allowed{};
+  /// An id of V or more, such as an image's placeholder, has no logit to penalise and is skipped.
+  /// A uint64 from 2^63 up is taken for a negative id that was cast, and is refused.
   std::optional<ConstView> prompt_ids{};
   std::optional<ConstView> output_ids{};
   /// Finite and above 0. Divides the positive, and multiplies the negative, logit of each token

@@ -61,7 +61,7 @@ pub struct SampleOptions<'a> {
     pub logit_bias: &'a [(i64, f32)],
     /// One bit a token, low bit first. 1 allows it, and tokens past the end are banned.
     pub allowed: Option<&'a [i32]>,
-    /// Only the repetition penalty counts these.
+    /// Only the repetition penalty counts these. An id past the logits' width is skipped.
     pub prompt_ids: Option<Ids<'a>>,
     /// The tokens drawn so far.
     pub output_ids: Option<Ids<'a>>,

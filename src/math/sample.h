@@ -218,6 +218,8 @@ LK_HOST_DEVICE RowFault find_bad_setting(const Crew& crew, const SampleProblem& 
     for (; j < list.size; j += crew.step()) {
       const int64_t id = ids.integer(j);
       if (ids.is_padding(id)) continue;
+      // A prompt may hold tokens that have no logit, such as an image's placeholder.
+      if (operand == kPromptIds && id >= problem.vocabulary) continue;
       if (of_values ? !is_valid_setting(operand, list.number(j))
                     : id < 0 || id >= problem.vocabulary) {
         break;
@@ -240,7 +242,7 @@ LK_HOST_DEVICE void edit_logits(const Crew& crew, const SampleProblem& problem, 
     const TokenList ids = problem.list(operand, row);
     for (int64_t j = crew.first(); j < ids.size; j += crew.step()) {
       const int64_t id = ids.integer(j);
-      if (id >= 0) visit(id, static_cast<uint32_t>(j));
+      if (id >= 0 && id < problem.vocabulary) visit(id, static_cast<uint32_t>(j));
     }
     crew.sync();
   };

@@ -26,6 +26,7 @@ struct RandomRequest {
     // From few ids, so that the lists repeat them and each other.
     const int64_t range = std::min<int64_t>(size, random.pick({20, 1 << 30}));
     prompt = random.integers(random.below(60), range);
+    prompt.insert(prompt.end(), {size, size + 1000});  // Ids without a logit.
     output = random.integers(random.below(60), range);
     for (const int64_t id : random.integers(random.below(8), range)) {
       bias.push_back({id, random.pick({-INFINITY, 5.0F, -1.5F, 12.25F})});

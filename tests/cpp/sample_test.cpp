@@ -97,7 +97,7 @@ TEST_P(Sample, NaNIsFoundWhereverItStands) {
 TEST_P(Sample, FlaggedRowsGetAStatusAndTheOthersAToken) {
   const Tensor x = floats({0, 9, 9, kNaN, kInf, 0, 0, 1, 0, 1, -kInf, 1, 9, 0}, {7, 2});
   const Tensor temperature = floats({0, 0, 0, -1, 0, 0, 0}, {7});
-  const Tensor prompt = ids({-1, -1, -1, -1, 2, -1, -1}, {7, 1});
+  const Tensor prompt = ids({-1, -1, -1, -1, -2, -1, 2}, {7, 1});
   const Tensor allowed = ids({3, 1, 3, 3, 3, 1, 3}, {7, 1}, DType::kInt32);
   Tensor out = empty({7}, DType::kInt64);
   Tensor status = empty({7}, DType::kInt32);
@@ -191,6 +191,17 @@ TEST_P(Sample, IdsOfListsAreChecked) {
               HasSubstr("-1 cast to unsigned"));
   EXPECT_THAT(message({.bias_ids = ids({7}, {1}).input(), .bias_values = floats({0}, {1}).input()}),
               HasSubstr("logit_bias[0] is 7"));
+}
+
+TEST_P(Sample, APromptIdPastTheWidthIsSkipped) {
+  const Tensor prompt = ids({3, 0, 4, int64_t{1} << 32 | 1, INT64_MAX, -1}, {6});
+  EXPECT_TRUE(all_close(probs({4, 2, 1}, {.prompt_ids = prompt.input(), .repetition_penalty = 2}),
+                        softmax_of({2, 2, 1})));
+  const Tensor x = floats({0, 1}, {2});
+  EXPECT_THAT(message_of<IndexError>([&] {
+                tokens(x, {.prompt_ids = ids({9, -2}, {2}).input()});
+              }),
+              HasSubstr("prompt_ids[1] is -2"));
 }
 
 TEST_P(Sample, TopPKeepsTheShortestPrefixThatReachesIt) {

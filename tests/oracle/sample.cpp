@@ -23,7 +23,9 @@ std::vector<double> edited(const std::vector<double>& logits, const SampleReques
   for (const auto& [id, bias] : biases) z[id] += bias;
 
   std::map<int64_t, int> counts;
-  for (const int64_t id : request.prompt_ids) counts[id] += 0;
+  for (const int64_t id : request.prompt_ids) {
+    if (id < std::ssize(z)) counts[id] += 0;
+  }
   for (const int64_t id : request.output_ids.value_or(std::span<const int64_t>())) ++counts[id];
   const auto repetition = static_cast<Real>(request.repetition_penalty);
   for (const auto& [id, count] : counts) {

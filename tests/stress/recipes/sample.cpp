@@ -43,7 +43,7 @@ lk_sample_options& filters(Trial& t, const Logits& x) {
     o.bias_ids = ids(t, shape, vocabulary, -1);
     o.bias_values = values(t, float_type(t), shape);
   }
-  if (t.maybe()) o.prompt_ids = ids(t, list(t.small_size()), vocabulary, -1);
+  if (t.maybe()) o.prompt_ids = ids(t, list(t.small_size()), vocabulary + 3, -1);
   if (t.maybe()) o.output_ids = ids(t, list(t.small_size()), vocabulary, -1);
   if (t.maybe()) {
     const bool bits = t.maybe();
