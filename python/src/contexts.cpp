@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <map>
 #include <memory>
@@ -10,15 +9,13 @@
 #include <utility>
 
 #include "arrays.h"
-#include "core/layout.h"
 #include "core/runtime.h"
+#include "interpreter_exit.h"
 #include "module.h"
 #include "torch_threads.h"
 
 namespace logitkit::python {
 namespace {
-
-constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
 
 int chosen_threads = 0;  // 0 until set_num_threads. Guarded by Python's lock.
 thread_local bool deferred_checks = false;
@@ -38,15 +35,15 @@ ThreadContexts& thread_contexts() {
 Allocator torch_allocator(Device device) {
   const auto held = std::make_shared<std::map<void*, nb::object>>();
   const auto allocate = [held, device](size_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    const nb::object tensor =
-        nb::module_::import_("logitkit._torch.tensors").attr("workspace")(bytes, device.index);
+    const PythonCallback python;
+    const nb::object workspace = nb::module_::import_("logitkit._torch.tensors").attr("workspace");
+    const nb::object tensor = python.call(workspace, bytes, device.index);
     void* memory = read_array("workspace", "memory", tensor).view.data;
     held->emplace(memory, tensor);
     return memory;
   };
   const auto deallocate = [held](void* memory) {
-    const nb::gil_scoped_acquire locked;
+    const PythonCallback python;
     held->erase(memory);
   };
   return {allocate, deallocate};
@@ -94,18 +91,6 @@ void check_contexts() {
   if (first) std::rethrow_exception(first);
 }
 
-// Touching fresh memory in small pages costs more than any kernel that fills it.
-void advise_huge_pages(nb::handle dense_array) {
-#ifdef MADV_HUGEPAGE
-  const View view = read_array("empty", "array", dense_array).view;
-  const auto bytes = static_cast<uintptr_t>(element_count(view.shape) * dtype_size(view.dtype));
-  const uintptr_t skipped = -reinterpret_cast<uintptr_t>(view.data) % kHugePage;
-  if (view.device != Device{} || bytes < skipped + kHugePage) return;
-  madvise(static_cast<char*>(view.data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
-          MADV_HUGEPAGE);
-#endif
-}
-
 nb::dict describe_build() {
   const Info facts = info();
   nb::dict fields;
@@ -122,7 +107,6 @@ const Bindings kBindings([](nb::module_& module) {
   module.attr("version") = LOGITKIT_VERSION;
   module.def("info", describe_build, nb::sig("def info() -> dict[str, typing.Any]"));
   module.def("check", check_contexts);
-  module.def("advise_huge_pages", advise_huge_pages);
   module.def("set_num_threads", [](int threads) {
     Context().set_num_threads(threads);  // For its check of the number.
     chosen_threads = threads;

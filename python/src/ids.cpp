@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/optional.h>
 
+#include "interpreter_exit.h"
 #include "invocation.h"
 #include "logitkit/embedding.h"
 #include "logitkit/gather.h"
@@ -18,10 +19,10 @@ nb::object with_output(Invocation& call, nb::handle empty, nb::handle table,
                        const Operation& operation) {
   nb::object out;
   const auto make_out = [&](const Dims& shape) {
-    const nb::gil_scoped_acquire locked;
+    const PythonCallback python;
     nb::list sizes;
     for (const int64_t size : shape) sizes.append(size);
-    out = empty(table, sizes);
+    out = python.call(empty, table, sizes);
     return call.output("out", out);
   };
   call.run([&](Context& context) { operation(context, std::cref(make_out)); });

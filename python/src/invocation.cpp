@@ -7,6 +7,7 @@
 #include "contexts.h"
 #include "core/runtime.h"
 #include "core/text.h"
+#include "interpreter_exit.h"
 #include "logitkit/error.h"
 
 namespace logitkit::python {
@@ -18,6 +19,7 @@ const char* lasting_name(std::string_view name) {
 }
 
 View Invocation::read(const char* name, nb::handle array, bool to_write) {
+  protect_thread_at_exit();
   const Array found = read_array(op_, name, array);
   if (to_write && !found.writable) {
     throw ValueError({.op = op_, .argument = name}, text(name, " is read-only."));

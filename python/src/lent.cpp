@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "interpreter_exit.h"
 
 namespace logitkit::python {
 namespace {
@@ -42,16 +43,18 @@ bool LentMatmul::supports(DType operands, DType out) const {
 }
 
 void LentMatmul::multiply(const Product& product) {
-  const nb::gil_scoped_acquire locked;
+  const PythonCallback python;
   const auto array = takes_tensors_ ? borrowed<nb::pytorch> : borrowed<nb::numpy>;
-  multiply_(array(product.a), array(product.b), array(product.out), product.accumulate);
+  python.call(multiply_, array(product.a), array(product.b), array(product.out),
+              product.accumulate);
 }
 
 std::optional<VocabularyShard> lent_shard(nb::handle ranks) {
   if (ranks.is_none()) return {};
   const auto all_gather = [ranks](const ConstView& own, const View& all) {
-    const nb::gil_scoped_acquire locked;
-    ranks.attr("all_gather")(borrowed<nb::pytorch>(own), borrowed<nb::pytorch>(all));
+    const PythonCallback python;
+    const nb::object gather = ranks.attr("all_gather");
+    python.call(gather, borrowed<nb::pytorch>(own), borrowed<nb::pytorch>(all));
   };
   return VocabularyShard{
       {nb::cast<int64_t>(ranks.attr("vocab_start")), nb::cast<int64_t>(ranks.attr("vocab_size"))},

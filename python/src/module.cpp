@@ -8,6 +8,7 @@
 #include <exception>
 #include <vector>
 
+#include "interpreter_exit.h"
 #include "logitkit/error.h"
 
 namespace logitkit::python {
@@ -19,14 +20,18 @@ std::vector<void (*)(nb::module_&)>& binders() {
 }
 
 void set_python_error(const char* class_name, const Error& error) {
+  const PythonCallback python;
   const ErrorFacts& facts = error.facts();
   const nb::object type = nb::module_::import_("logitkit._errors").attr(class_name);
-  const nb::object raised = type(error.what(), facts.op, facts.argument,
-                                 nb::tuple(nb::cast(facts.position)), facts.value, facts.bound);
+  const nb::object raised =
+      python.call(type, error.what(), facts.op, facts.argument, nb::tuple(nb::cast(facts.position)),
+                  facts.value, facts.bound);
   PyErr_SetObject(type.ptr(), raised.ptr());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  // nanobind also comes here, with no exception, when it has caught a thread that Python is ending.
+  sleep_if_python_is_exiting();
   try {
     std::rethrow_exception(thrown);
   } catch (const IndexError& error) {

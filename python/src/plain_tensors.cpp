@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "arrays.h"
+#include "interpreter_exit.h"
 #include "module.h"
 
 namespace logitkit::python {
@@ -42,6 +43,7 @@ const Torch& torch() {
 bool is_true(const nb::object& answer) { return PyObject_IsTrue(answer.ptr()) == 1; }
 
 bool is_readable(nb::handle tensor) {
+  protect_thread_at_exit();  // Every call on tensors begins here.
   const Torch& known = torch();
   if (!known.is_plain_type(tensor)) return false;
   const std::optional<TensorMemory> memory = find_memory(tensor);

@@ -8,6 +8,8 @@
 #include <sstream>
 #include <string>
 
+#include "module.h"
+
 namespace logitkit::python {
 namespace {
 
@@ -57,6 +59,10 @@ void run_on_torch(int count, const std::function<void(int)>& task) {
   };
   torch_threads().parallel_for(0, count, 1, range, const_cast<std::function<void(int)>*>(&task));
 }
+
+const Bindings kBindings([](nb::module_& module) {
+  module.def("in_forked_child", [] { return in_forked_child; });
+});
 
 }  // namespace
 
