@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit import _errors
+from logitkit import _errors, _masked
 
 if TYPE_CHECKING:
     import torch
@@ -58,6 +58,7 @@ def as_floats(op: str, name: str, value: ArrayLike) -> NumpyArray:
 
 def as_output(op: str, name: str, value: object) -> NumpyArray:
     if isinstance(value, np.ndarray):
+        _masked.refuse(op, name, value)
         return value
     kind = type(value).__name__
     why = f"is a {kind}, but must be a NumPy array, as the input is."
@@ -76,14 +77,18 @@ def float_dtype(op: str, name: str, value: Any) -> "np.dtype[Any]":
 
 
 def _convert(op: str, name: str, value: ArrayLike) -> NumpyArray:
+    _masked.refuse(op, name, value)
     if is_tensor(value):
         if value.device.type != "cpu":
             why = f"is on {value.device}, but this call runs on cpu. Put all tensors on one device."
             raise _errors.refusal(_errors.ValueError, op, name, str(value.device), why)
         value = value.detach().resolve_neg()
     try:
-        return np.asarray(value)
+        array = np.asanyarray(value)
     except (ValueError, TypeError) as cause:
         why = f"cannot be made an array: {cause}"
         kind = _errors.TypeError if isinstance(cause, TypeError) else _errors.ValueError
         raise _errors.refusal(kind, op, name, type(value).__name__, why) from None
+    if type(array) is not np.ndarray and array is not value:
+        _masked.refuse(op, name, array)  # An object's `__array__` may return a masked array.
+    return np.asarray(array)

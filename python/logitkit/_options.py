@@ -6,12 +6,13 @@ Only their types are checked here. Their ranges are checked once, in C++.
 import operator
 from typing import Any
 
-from logitkit import _errors
+from logitkit import _errors, _masked
 
 
 def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
     if type(value) is int and -(1 << 31) <= value < 1 << 31:
         return value
+    _masked.refuse(op, name, value)
     try:
         whole = value if isinstance(value, int) else operator.index(value)
     except TypeError:
@@ -26,6 +27,7 @@ def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
 def number(op: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value
+    _masked.refuse(op, name, value)
     if getattr(value, "requires_grad", False):
         why = "requires a gradient, which is not computed. Detach it, or apply it to the logits."
         raise _errors.refusal(_errors.ValueError, op, name, None, why)

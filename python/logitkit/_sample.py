@@ -57,8 +57,8 @@ def sample(
     order: allowed, bias, penalties, temperature, top_k, top_p, min_p.
 
     Args:
-        seed: 64 bits. Rows that share one draw independently. By default fresh entropy, which for
-            tensors comes from torch's generator.
+        seed: 64 bits. Rows that share one draw independently. None, also in a list of seeds,
+            means fresh entropy, which for tensors comes from torch's generator.
         step: Which of the seed's random numbers to use. A seed without a step is refused.
         on_invalid: "raise", or "flag" to give a bad row the token -1 and sample the others.
         temperature: 0 is greedy.
@@ -66,11 +66,13 @@ def sample(
         top_p: Keeps the fewest most probable tokens that reach this share of what top_k left.
         min_p: Keeps the tokens with at least this share of the largest probability.
         logit_bias: A map from id to bias, a list with one for each row, or a pair of arrays
-            (ids, biases) with ids padded by -1. A bias of -inf bans the token.
+            (ids, biases) with ids padded by -1. A key may be a string such as "7", as in JSON. A
+            bias of -inf bans the token.
         allowed: A bool mask, or an int32 bitmask with the low bit first, for all rows or for each.
             Tokens past its end are banned.
-        prompt_ids: A list of ids, ragged lists, or an array padded with -1.
-        output_ids: The same, of the tokens generated so far.
+        prompt_ids: A list of ids, ragged lists, or an array padded with -1. An id past the
+            logits' width, such as an image placeholder, is skipped.
+        output_ids: The tokens generated so far, in the same forms. Each must have a logit.
         repetition_penalty: Divides the positive, and multiplies the negative, logit of each token
             in the prompt or the output.
         presence_penalty: Subtracted once from the logit of each token in the output.
@@ -274,7 +276,7 @@ def _run(
 
         return with_torch.sample(op, logits, seed, step, flags, filters, num_top)
 
-    settings = sample_settings(op, _place, seed, step, filters)
+    settings = sample_settings(op, _place, seed, step, flags, filters)
     rows = logits.shape[:-1]
     results: list[Any]
     if op == "sampling_probs":

@@ -17,7 +17,7 @@ pytestmark = [
 
 # Only a child that hangs takes this long.
 PATIENCE_SECONDS = 1800
-# The head's products run on the threads of torch or NumPy, and torch's hang in a forked child.
+# A fork while another thread is inside the matmul of torch or NumPy is not ours to make safe.
 KERNELS = [name for name, operator in OPERATORS.items() if operator.family != "head"]
 
 
@@ -66,7 +66,7 @@ def succeeds_in_a_child(function):
 
 
 def test_a_child_and_its_own_child_give_the_parents_results():
-    calls = EveryCall(KERNELS)
+    calls = EveryCall(OPERATORS)
 
     def child():
         calls.check()
@@ -74,6 +74,29 @@ def test_a_child_and_its_own_child_give_the_parents_results():
 
     assert succeeds_in_a_child(child)
     calls.check()
+
+
+@pytest.mark.parametrize("mode", ["plain", "autocast", "inference"])
+def test_the_fused_head_casts_multiplies_and_scales_in_a_child(mode):
+    # Large enough for torch to use its threads at each step.
+    hidden, head = torch.randn(64, 128), torch.randn(2048, 128, requires_grad=True)
+    target, scale = torch.arange(64), torch.tensor(3.0)
+
+    def step():
+        with (
+            torch.autocast("cpu", enabled=mode == "autocast"),
+            torch.inference_mode(mode == "inference"),
+        ):
+            loss = lk.linear_cross_entropy(hidden, head, target)
+        return as_arrays([loss] if mode == "inference" else torch.autograd.grad(loss, head, scale))
+
+    expected = step()
+
+    def child():
+        assert_same("linear_cross_entropy", step(), expected)
+        assert torch.get_num_threads() == 2
+
+    assert succeeds_in_a_child(child)
 
 
 def test_a_child_may_be_the_first_to_import_logitkit():
@@ -85,6 +108,7 @@ logits.exp()
 if os.fork() == 0:
     signal.alarm({PATIENCE_SECONDS})
     import logitkit as lk
+    lk.linear_cross_entropy(logits, logits, [0] * 256)
     os._exit(int(lk.softmax(logits).numpy().max() != 1 / 4096))
 raise SystemExit(os.wait()[1] != 0)
 """)

@@ -300,6 +300,9 @@ def test_numpy_arrays(dtype):
     np.testing.assert_allclose(logprobs, lk.token_logprobs(logits, target), 1e-5)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.nn, "LinearCrossEntropyLoss"), reason="this torch has no such module"
+)
 def test_the_module_loads_torchs_and_matches_it(device):
     options = {"bias": True, "label_smoothing": 0.1, "device": device}
     theirs = torch.nn.LinearCrossEntropyLoss(8, 50, weight=torch.rand(50).to(device), **options)

@@ -1,6 +1,7 @@
 """The sampler's Python interface, and its filters beside those of transformers."""
 
 import itertools
+import json
 import math
 import os
 
@@ -65,7 +66,8 @@ def test_lists_maps_and_masks_may_be_shared_or_ragged(make):
     def probs(**filters):
         return np.array(lk.sampling_probs(logits, **filters).tolist())
 
-    assert probs(logit_bias={1: 3}) == softmax_of([[2, 2, 0]] * 2)
+    for bias in {1: 3}, json.loads('{"1": 3}'), [{"1": 3}, {1: 3}]:
+        assert probs(logit_bias=bias) == softmax_of([[2, 2, 0]] * 2)
     for bias in [{}, {2: 1, 0: -INF}], (make([[-1, -1], [2, 0]]), make([[9, 9], [1, -INF]])):
         assert probs(logit_bias=bias) == softmax_of([[2, -1, 0], [-INF, -1, 1]])
     for prompt in [[0, 1], [0]], make([[0, 1], [-1, 0]]), [make([0, 1]), make([0])]:
@@ -80,6 +82,20 @@ def test_lists_maps_and_masks_may_be_shared_or_ragged(make):
     )
     for allowed in [False, True], make(np.array([[2], [2]], np.int32)):
         assert probs(allowed=allowed).tolist() == [[0, 1, 0]] * 2
+
+
+def test_a_prompt_id_past_the_width_is_skipped(make):
+    probs = lk.sampling_probs(make([4.0, 2, 1]), prompt_ids=[3, 0, 151655], repetition_penalty=2)
+    assert np.array(probs.tolist()) == softmax_of([2, 2, 1])
+
+
+@pytest.mark.parametrize("key", [-1, "-1", np.int8(-1), -2, 2, 2**70])
+def test_a_bad_key_of_a_bias_flags_its_row(make, key):
+    result = lk.sample_with_logprobs(
+        make([[0.0, 1]] * 2), on_invalid="flag", temperature=0, logit_bias=[{key: 1}, {0: 5}]
+    )
+    assert result.tokens.tolist() == [-1, 0]
+    assert result.status.tolist() == [lk.SampleStatus.BAD_ID, lk.SampleStatus.OK]
 
 
 def test_settings_follow_rows_of_any_shape(make):
@@ -105,10 +121,13 @@ def test_settings_follow_rows_of_any_shape(make):
         ({"top_logprobs": -1}, lk.ValueError, "top_logprobs is -1"),
         ({"logit_bias": {3: 1.0}}, lk.IndexError, "is 3, outside the vocabulary"),
         ({"logit_bias": {-1: 1.0}}, lk.IndexError, "has the id -1"),
-        ({"logit_bias": {"1": 1.0}}, lk.TypeError, "must be an integer"),
+        ({"logit_bias": {"-1": 1.0}}, lk.IndexError, "has the id -1"),
+        ({"logit_bias": {"the": 1.0}}, lk.TypeError, "has the key 'the'"),
+        ({"logit_bias": {1.5: 1.0}}, lk.TypeError, "must be an integer"),
         ({"logit_bias": [1.0, 2.0, 3.0]}, lk.TypeError, "a map from id to bias"),
         ({"allowed": [0, 2]}, lk.TypeError, "not a list of ids"),
-        ({"prompt_ids": [[0], [1, 7]]}, lk.IndexError, r"prompt_ids\[1, 1\] is 7"),
+        ({"prompt_ids": [[0], [7, -2]]}, lk.IndexError, r"prompt_ids\[1, 1\] is -2"),
+        ({"output_ids": [[0], [1, 7]]}, lk.IndexError, r"output_ids\[1, 1\] is 7"),
         ({"prompt_ids": [[0], 1]}, lk.TypeError, "mixes lists with 1"),
         ({"output_ids": [0.5]}, lk.TypeError, "output_ids is float64"),
     ],
@@ -139,6 +158,22 @@ def test_without_a_seed_tensors_follow_manual_seed(device):
     torch.manual_seed(1)
     assert torch.equal(lk.sample(logits), first)
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_none_among_seeds_follows_manual_seed(device, compiles):
+    logits = torch.zeros(4, 100_000, device=device)
+
+    def draw():
+        return lk.sample(logits, seed=[None, 3, None, 2**64 - 1], step=0)
+
+    draw = torch.compile(draw, fullgraph=True, backend="aot_eager") if compiles else draw
+    torch.manual_seed(1)
+    first, second = draw(), draw()
+    torch.manual_seed(1)
+    assert torch.equal(draw(), first)
+    assert first[0] != first[2] and (first != second).tolist() == [True, False, True, False]
+    assert torch.equal(first[1::2], lk.sample(logits[:2], seed=[3, 2**64 - 1], step=0))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

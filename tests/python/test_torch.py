@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import logitkit as lk
+from operator_calls import OPERATORS, assert_same, parts, random_batch
 
 
 @pytest.fixture(params=[5, 300], ids=["narrow", "wide"])
@@ -183,14 +184,17 @@ def test_the_module_takes_the_place_of_torchs(batch, device):
     )
 
 
+def at_an_odd_byte(plain):
+    memory = bytearray(b"0" + plain.detach().numpy().tobytes())
+    mapped = torch.frombuffer(memory, dtype=plain.dtype, offset=1).view(plain.shape)
+    assert mapped.data_ptr() % 4
+    return mapped
+
+
 @pytest.mark.parametrize("width", [1, 3, 200])
 def test_a_tensor_that_is_mapped_at_an_odd_byte_is_read(width):
     plain = torch.randn(4, width)
-    mapped = torch.frombuffer(
-        bytearray(b"0" + plain.numpy().tobytes()), dtype=plain.dtype, offset=1
-    )
-    mapped = mapped.view(4, width)
-    assert mapped.data_ptr() % 4
+    mapped = at_an_odd_byte(plain)
     ids = torch.tensor([0, 0, 0, 0])
     for call in (
         lambda x: lk.embedding([3, 1], x),
@@ -200,6 +204,41 @@ def test_a_tensor_that_is_mapped_at_an_odd_byte_is_read(width):
         lambda x: lk.sample(x, seed=1, step=0),
     ):
         assert torch.equal(call(mapped), call(plain))
+
+
+def test_a_compiled_call_reads_a_tensor_at_an_odd_byte():
+    plain = torch.randn(4, 5)
+    compiled = torch.compile(lk.softmax, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(at_an_odd_byte(plain)), lk.softmax(plain))
+
+
+def test_every_backward_reads_an_upstream_at_an_odd_byte(lone_rank):
+    batch = random_batch(3, 8).as_kind("autograd")
+    shard = {"vocab_start": 0, "vocab_size": 8, "reduction": "none"}
+    found = [(name, operator.call(batch)) for name, operator in OPERATORS.items()]
+    head = batch.hidden, batch.head, batch.classes
+    found += [
+        ("linear_cross_entropy", lk.linear_cross_entropy(*head, reduction="none")),
+        (
+            "linear_cross_entropy",
+            lk.distributed.vocab_parallel_linear_cross_entropy(*head, **shard),
+        ),
+        (
+            "cross_entropy",
+            lk.distributed.vocab_parallel_cross_entropy(batch.logits, batch.classes, **shard),
+        ),
+    ]
+    differentiated = 0
+    for name, result in found:
+        outputs = [part for part in parts(result) if getattr(part, "requires_grad", False)]
+        if outputs:
+            actual, expected = (
+                parts(torch.autograd.grad(outputs, batch[:3], upstream, True, allow_unused=True))
+                for upstream in (list(map(at_an_odd_byte, outputs)), outputs)
+            )
+            assert_same(name, actual, expected)
+            differentiated += 1
+    assert differentiated == 19
 
 
 def test_an_upstream_of_lazy_zeros_gives_zeros(batch):

@@ -200,11 +200,11 @@ _forward = operators.define(
     operators.Autograd(_save, _differentiate),
     schema=_schema("ScalarType dtype, bool saves", "(Tensor, Tensor)"),
 )
-_backward = operators.define(
+_backward = operators.define_backward(
     "cross_entropy_backward",
     _run_backward,
     _backward_outputs,
-    operators.once_only("cross_entropy"),
+    "cross_entropy",
     schema=_schema(
         "Tensor stats, Tensor upstream, bool for_input, bool for_target", "(Tensor, Tensor)"
     ),
@@ -215,4 +215,5 @@ _fused = operators.register(
     _fused_output,
     schema=_schema("ScalarType dtype, Tensor? upstream, Scalar? factor, Tensor(a!) grad", "Tensor"),
     mutates=["grad"],
+    never_copied=[8],  # `grad`, which is written.
 )

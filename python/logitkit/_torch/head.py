@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from logitkit import _arrays, _head, _native, _runtime
-from logitkit._torch import operators, tensors
+from logitkit._torch import forks, operators, tensors
 
 # Every operator on a head begins with these: the fields of Operands.
 SCHEMA = (
@@ -86,7 +86,7 @@ def for_extension(
         if x is None:
             return None
         casts = head.autocast is not None and x.dtype in _AUTOCAST_DTYPES
-        return tensors.aligned(x.to(head.autocast) if casts else x)
+        return tensors.aligned(forks.call(Tensor.to, x, head.autocast) if casts else x)
 
     name = None if head.logits_dtype is None else str(head.logits_dtype).removeprefix("torch.")
     return _head.Head(
@@ -109,8 +109,8 @@ def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     if factor is not None and grad.is_cuda:
         return torch.mul(grad, factor, out=out)
     if factor is not None and factor != 1:
-        grad.mul_(factor)
-    return out.copy_(grad)
+        forks.call(Tensor.mul_, grad, factor)
+    return out if out is grad else forks.call(Tensor.copy_, out, grad)
 
 
 def checks_are_deferred() -> bool:
@@ -126,7 +126,8 @@ def checking_as_forward(deferred: bool) -> contextlib.AbstractContextManager[Non
 
 @functools.cache
 def products(on_cuda: bool, dtype: torch.dtype) -> _head.Products:
-    return _head.Products(_multiply, True, on_cuda or _processor_multiplies(dtype), on_cuda)
+    multiply = functools.partial(forks.call, _multiply)
+    return _head.Products(multiply, True, on_cuda or _processor_multiplies(dtype), on_cuda)
 
 
 def _processor_multiplies(dtype: torch.dtype) -> bool:

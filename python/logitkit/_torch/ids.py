@@ -70,12 +70,14 @@ def _define(op: str, shape: Callable[[Tensor, Tensor, Any], Sequence[int]]) -> A
     def fake(table: Tensor, ids: Tensor, option: int | None) -> Tensor:
         return table.new_empty(shape(table, ids, option))
 
-    backward_op = operators.define(f"{op}_backward", backward, _fake_grad, operators.once_only(op))
+    backward_op = operators.define_backward(f"{op}_backward", backward, _fake_grad, op)
 
     def differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return backward_op(upstream, *ctx.saved_tensors, *ctx.settings), None, None
 
-    return operators.define(op, forward, fake, operators.Autograd(_save, differentiate))
+    autograd = operators.Autograd(_save, differentiate)
+    never_copied = [0] if op == "embedding" else []  # Its table, as in `select`.
+    return operators.define(op, forward, fake, autograd, never_copied=never_copied)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

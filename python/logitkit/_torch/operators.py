@@ -4,13 +4,17 @@ The dispatcher costs several small calls' time. The registered operator serves t
 tracing, tensor subclasses, and tensors that are lazily negated, conjugated or zero.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from logitkit import _native
+from logitkit._torch import floats, tensors
 
 Operator = Callable[..., Any]
 
@@ -37,9 +41,10 @@ def define(
     autograd: Autograd | None = None,
     *,
     schema: str | None = None,
+    never_copied: Sequence[int] = (),
 ) -> Operator:
     """Without `autograd` the results have no gradient, whatever the arguments require."""
-    registered = register(name, run, fake, autograd, schema=schema)
+    registered = register(name, run, fake, autograd, schema=schema, never_copied=never_copied)
     with_autograd = run if autograd is None else _function(name, run, autograd)
 
     def detached(*arguments: Any) -> Any:
@@ -56,6 +61,13 @@ def define(
     return call
 
 
+def define_backward(
+    name: str, run: Operator, fake: Operator, op: str, *, schema: str | None = None
+) -> Operator:
+    """The backward operator of `op`. Its arguments come from autograd, so none has been checked."""
+    return define(name, _with_readable_arguments(run, schema), fake, once_only(op), schema=schema)
+
+
 def register(
     name: str,
     run: Operator,
@@ -64,15 +76,40 @@ def register(
     *,
     schema: str | None = None,
     mutates: Sequence[str] = (),
+    never_copied: Sequence[int] = (),
 ) -> Any:
-    """The operator as torch knows it, which always goes through the dispatcher."""
-    operator = torch.library.custom_op(
-        f"logitkit::{name}", run, mutates_args=mutates, schema=schema
+    """The operator as torch knows it, which always goes through the dispatcher.
+
+    `run` gets an aligned copy of a misaligned tensor, unless `never_copied` has its index.
+    """
+    run = _with_readable_arguments(run, schema, never_copied)
+
+    def custom_op(name: str, schema: str | None, *tags: torch.Tag) -> Any:
+        operator = torch.library.custom_op(
+            f"logitkit::{name}", run, mutates_args=mutates, schema=schema, tags=tags
+        )
+        _keep_registered_at_exit(operator)
+        operator.register_fake(fake)
+        if autograd is not None:
+            operator.register_autograd(autograd.differentiate, setup_context=autograd.save)
+        return operator
+
+    usual, places = custom_op(name, schema), floats.places_in(schema)
+    if schema is None or not places:
+        return usual
+    # A CUDA graph would replay the floats that were read when it was captured.
+    changing = custom_op(
+        f"{name}_changing_floats", floats.tensor_schema(schema), torch.Tag.cudagraph_unsafe
     )
-    operator.register_fake(fake)
-    if autograd is not None:
-        operator.register_autograd(autograd.differentiate, setup_context=autograd.save)
-    return operator
+
+    def call(*arguments: Any) -> Any:
+        for i in places:
+            # Backward is given the tensors that forward was given.
+            if isinstance(arguments[i], Tensor) or floats.is_changing(arguments[i]):
+                return changing(*floats.with_tensors(arguments, places))
+        return usual(*arguments)
+
+    return call
 
 
 def once_only(op: str) -> Autograd:
@@ -82,6 +119,30 @@ def once_only(op: str) -> Autograd:
         raise RuntimeError(f"{op}: double backward is not supported.")
 
     return Autograd(lambda *_, **__: None, refuse)
+
+
+def _keep_registered_at_exit(operator: Any) -> None:
+    """torch would free the operator in an exit function, while daemon threads may still call it."""
+    for reference in weakref.getweakrefs(getattr(operator, "_lib", None)):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.atexit = False
+
+
+def _with_readable_arguments(
+    run: Operator, schema: str | None, never_copied: Sequence[int] = ()
+) -> Operator:
+    """`run`, after aligning its tensors and turning those that stand for floats into numbers."""
+    places = floats.places_in(schema)
+
+    @functools.wraps(run)  # Without a schema, torch reads the signature.
+    def prepared(*arguments: Any) -> Any:
+        readable = list(arguments)
+        for i, one in enumerate(arguments):
+            if isinstance(one, Tensor) and i not in never_copied:
+                readable[i] = one.item() if i in places else tensors.aligned(one)
+        return run(*readable)
+
+    return prepared
 
 
 def _function(name: str, run: Operator, autograd: Autograd) -> Operator:

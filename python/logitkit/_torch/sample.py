@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitkit import _axis, _native
-from logitkit._sample_settings import NUMBERS, SETTINGS, Convert, Filters, sample_settings
+from logitkit import _arrays, _axis, _native
+from logitkit._sample_settings import (
+    NUMBERS,
+    SETTINGS,
+    Convert,
+    Filters,
+    sample_settings,
+    split_seeds,
+)
 from logitkit._torch import operators, tensors
 
 
@@ -29,15 +36,24 @@ def sample(
         return placed[-1]
 
     if seed is None and op != "sampling_probs" and not _is_greedy(filters.temperature):
-        seed = torch.randint(-(1 << 63), (1 << 63) - 1, (), device=logits.device)
+        seed = _fresh_seeds((), logits.device)
         step = 0 if step is None else step
-    settings = sample_settings(op, place, seed, step, filters)
+    elif (seeds := split_seeds(op, seed)) is not None:
+        seed = place(op, "seed", seeds[0], _arrays.as_ids)
+        if not _is_greedy(filters.temperature):
+            missing = place(op, "seed", seeds[1], _arrays.as_array)
+            seed = torch.where(missing, _fresh_seeds(seed.shape, logits.device), seed)
+    settings = sample_settings(op, place, seed, step, flags, filters)
     if operators.can_call_directly(*placed):
         return _run(op, logits, settings, flags, num_top)
     given = [one if isinstance(one, Tensor) else None for one in settings]
     numbers = [None if isinstance(one, Tensor) else one for one in settings[: len(NUMBERS)]]
     results: list[Tensor] = _operator(op, logits, flags, num_top, *given, *numbers)
     return results
+
+
+def _fresh_seeds(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.randint(-(1 << 63), (1 << 63) - 1, shape, device=device)
 
 
 def _is_greedy(temperature: Any) -> bool:
@@ -80,8 +96,10 @@ def _run_operator(
 
 
 # Each setting as a tensor, then those that may be numbers as numbers.
+_INTEGERS = ("seed", "step", "top_k")
 _SCHEMA = ", ".join(
-    [f"Tensor? {name}" for name in SETTINGS] + [f"Scalar? one_{name}" for name in NUMBERS]
+    [f"Tensor? {name}" for name in SETTINGS]
+    + [f"{'SymInt' if name in _INTEGERS else 'Scalar'}? one_{name}" for name in NUMBERS]
 )
 _operator = operators.register(
     "sample",

@@ -51,9 +51,9 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
 _forward = operators.define(
     "softmax", _run, _output, operators.Autograd(_setup_context, _differentiate)
 )
-_backward = operators.define(
+_backward = operators.define_backward(
     "softmax_backward",
     _run_backward,
     lambda input, *_: torch.empty_like(input),
-    operators.once_only("softmax, log_softmax or logsumexp"),
+    "softmax, log_softmax or logsumexp",
 )

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from logitkit import _arrays, _errors, _native
+from logitkit import _arrays, _errors, _masked, _native
 from logitkit._arrays import ArrayLike, NumpyArray
+from logitkit._torch import floats, forks
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -32,13 +33,15 @@ def checked(op: str, name: str, tensor: Tensor) -> Tensor:
 
 def aligned(tensor: Tensor) -> Tensor:
     """A copy if it must be: tensors that are mapped from a checkpoint may begin at any byte."""
-    return tensor.clone() if tensor.data_ptr() % min(tensor.itemsize, 8) else tensor
+    is_aligned = tensor.data_ptr() % min(tensor.itemsize, 8) == 0
+    return tensor if is_aligned else forks.call(Tensor.clone, tensor)
 
 
 def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     """`tensor`, if it is dense memory on a device that we serve."""
     if not is_compiling() and _native.is_readable(tensor):
         return tensor
+    _masked.refuse(op, name, tensor)
     if not (tensor.is_cpu or tensor.is_cuda):
         why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
         raise _errors.refusal(_errors.ValueError, op, name, str(tensor.device), why)
@@ -62,7 +65,10 @@ def as_tensor(
     if isinstance(value, Tensor):
         return checked(op, name, value)
     if is_compiling():
+        _masked.refuse(op, name, value)
         holds_floats = convert is _arrays.as_floats and isinstance(value, (list, tuple))
+        if holds_floats and floats.is_changing(value):
+            return floats.as_tensor(value).to(like.device)
         return torch.as_tensor(
             value, dtype=torch.float64 if holds_floats else None, device=like.device
         )

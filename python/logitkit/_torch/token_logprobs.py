@@ -125,11 +125,11 @@ _forward = operators.define(
     operators.Autograd(_save, _differentiate),
     schema=_schema("Tensor logits, Tensor ids, bool entropy", "(Tensor, Tensor)"),
 )
-_backward = operators.define(
+_backward = operators.define_backward(
     "token_logprobs_backward",
     _run_backward,
     lambda logits, *_: tensors.empty_like(logits),
-    operators.once_only("token_logprobs"),
+    "token_logprobs",
     schema=_schema(f"Tensor logits, Tensor ids, {_UPSTREAM}", "Tensor"),
 )
 _linear_forward = operators.define(
@@ -139,11 +139,11 @@ _linear_forward = operators.define(
     operators.Autograd(_save_linear, _differentiate_linear),
     schema=_schema(f"{head.SCHEMA}, Tensor ids, bool entropy", "(Tensor, Tensor)"),
 )
-_linear_backward = operators.define(
+_linear_backward = operators.define_backward(
     "linear_token_logprobs_backward",
     _run_linear_backward,
     _linear_grads,
-    operators.once_only("linear_token_logprobs"),
+    "linear_token_logprobs",
     schema=_schema(
         f"{head.SCHEMA}, {head.WANTED}, Tensor ids, {_UPSTREAM}", "(Tensor, Tensor, Tensor)"
     ),

@@ -58,6 +58,6 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 _forward = operators.define(
     "topk", _run, _outputs, operators.Autograd(_setup_context, differentiate)
 )
-_backward = operators.define(
-    "topk_backward", _run_backward, _backward_output, operators.once_only("topk, max or min")
+_backward = operators.define_backward(
+    "topk_backward", _run_backward, _backward_output, "topk, max or min"
 )

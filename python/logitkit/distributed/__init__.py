@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitkit import _errors, _native
+from logitkit import _errors, _masked, _native
 from logitkit._arrays import ArrayLike
 from logitkit._loss_options import LossOptions, loss_options
 from logitkit._torch import cross_entropy, head, linear_cross_entropy, tensors
@@ -118,9 +118,14 @@ def vocab_parallel_linear_cross_entropy(
 def _local(op: str, name: str, value: object) -> Tensor:
     if isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter):
         return value.resolve_neg()
+    _masked.refuse(op, name, value)
     kind = type(value).__name__
     why = f"is a {kind}, but must be a plain tensor. Of a DTensor, pass to_local()."
     raise _errors.refusal(_errors.TypeError, op, name, kind, why)
+
+
+def _readable(upstream: Tensor) -> Tensor:
+    return tensors.aligned(upstream.resolve_neg())
 
 
 def _refuse_graph(op: str) -> None:
@@ -158,7 +163,7 @@ class _ShardLoss(torch.autograd.Function):
         by = divisor if normalizer is None else normalizer
         grad = tensors.empty_like(shard)
         _native.vocab_parallel_cross_entropy(
-            shard, target, weight, by, options, ranks, None, stats, upstream.resolve_neg(), grad
+            shard, target, weight, by, options, ranks, None, stats, _readable(upstream), grad
         )
         return grad, *[None] * 7
 
@@ -176,7 +181,7 @@ class _HeadLoss(torch.autograd.Function):
         _refuse_graph("vocab_parallel_linear_cross_entropy")
         return linear_cross_entropy.differentiate(
             ctx,
-            None if upstream is None else upstream.resolve_neg(),
+            None if upstream is None else _readable(upstream),
             lambda request: linear_cross_entropy.run(request, ctx.ranks),
             ctx.ranks.sum,
         )
