@@ -48,12 +48,12 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
 }
 
 template <class T, bool kDense>
-constexpr int kMostStagedWarps = kResidentBlocks<T, kDense> * kBlockThreads / kWarp;
+constexpr int kMostStagedWarps = kResidentBlocks<T, kDense>* kBlockThreads / kWarp;
 
 // A warp takes a span. Shared memory holds the block's spans, and then the statistics of all the
 // row's spans.
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kMostStagedWarps<T, kDense> * kWarp, 1)
+__global__ void __launch_bounds__(kMostStagedWarps<T, kDense>* kWarp, 1)
     staged_rows(const __grid_constant__ ArgsFor<T> args) {
   Cluster::arrive();
   const Team warp = Team::of(kWarp);

@@ -104,7 +104,7 @@ __device__ void load_packs(const Row<const T>& row, int64_t first, int step, T p
   const auto is_inside = [&](int64_t begin, int64_t end) {
     return row.stride == 1 && begin >= margin && end + margin <= row.size;
   };
-  const auto* aligned = 
+  const auto* aligned =
       reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(row.data + first) - shift);
   const int stride = step / kPack<T>;
   // Both paths make whole words, since merging them as halves would cost an instruction for each.

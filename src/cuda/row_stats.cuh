@@ -35,9 +35,10 @@ __device__ inline float fast_reciprocal(float x) {
 // LogitMap's cap, applied to a pack of logits of type T at a time.
 template <class T, class Real = RealOf<T>>
 struct PackCap {
-  // tanh(u) = 2 / (1 + exp(-2u)) - 1 takes a third of std::tanh's instructions, which half-precision
-  // logits need to keep up with memory. Its error is absolute, up to 3e-7, and the slope multiplies
-  // it. So it serves slopes up to this one, which covers the caps of 15 to 50 that models use.
+  // tanh(u) = 2 / (1 + exp(-2u)) - 1 takes a third of std::tanh's instructions, which
+  // half-precision logits need to keep up with memory. Its error is absolute, up to 3e-7, and the
+  // slope multiplies it. So it serves slopes up to this one, which covers the caps of 15 to 50 that
+  // models use.
   static constexpr Real kSteepestForShortTanh = 64;
 
   const LogitMap<Real>& map;
@@ -70,7 +71,8 @@ struct PackCap {
 template <class Real>
 class LaneStats {
  public:
-  __device__ explicit LaneStats(const LogitMap<Real>& map) : rate_(map.slope_log2), gap_scale_(map.gap_scale) {}
+  __device__ explicit LaneStats(const LogitMap<Real>& map)
+      : rate_(map.slope_log2), gap_scale_(map.gap_scale) {}
 
   template <int kCount>
   __device__ void add(const Real (&keys)[kCount]) {

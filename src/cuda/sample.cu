@@ -72,7 +72,8 @@ __device__ Peak own_peak(const ThreadGroup& group, const Row<const T>& row) {
 }
 
 // Copies a row to float32 with its banned tokens at -inf, and returns the peak from before that.
-__device__ Peak copy_allowed(const ThreadGroup& group, const SampleProblem& problem, int64_t index, float* copy) {
+__device__ Peak copy_allowed(const ThreadGroup& group, const SampleProblem& problem, int64_t index,
+                             float* copy) {
   const TokenList allowed = problem.list(kAllowed, index);
   Peak peak{};
   visit_float(problem.logits.dtype, [&](auto type) {
@@ -96,8 +97,8 @@ struct Shortlist {
   int tokens[kShortlist];
   int unordered[kShortlist];
 
-  // Lists the logits from `floor` up, in the row's order, and returns their number. If that is above
-  // kShortlist, it lists nothing.
+  // Lists the logits from `floor` up, in the row's order, and returns their number. If that is
+  // above kShortlist, it lists nothing.
   __device__ int fill(const ThreadGroup& group, const Row<const T>& row, uint32_t own_max,
                       uint32_t floor) {
     SampleMemory& own = *dynamic_shared<SampleMemory>();
@@ -167,8 +168,8 @@ __device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
 }
 
 template <class ProbabilityOf>
-__device__ void write_probabilities(const ThreadGroup& group, const SampleProblem& problem, int64_t index,
-                                    const ProbabilityOf& probability_of) {
+__device__ void write_probabilities(const ThreadGroup& group, const SampleProblem& problem,
+                                    int64_t index, const ProbabilityOf& probability_of) {
   float* out = problem.probs.data + problem.offset(kSampleProbs, index);
   for (int64_t token = group.thread(); token < problem.vocabulary; token += group.threads()) {
     out[token * problem.probs.stride] = probability_of(token);
@@ -177,8 +178,9 @@ __device__ void write_probabilities(const ThreadGroup& group, const SampleProble
 
 // Returns the token, or writes the probabilities.
 template <class T>
-__device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem, int64_t index, const Row<const T>& whole,
-                        const RowSettings& settings, uint32_t own_max, const Peak& peak) {
+__device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem, int64_t index,
+                        const Row<const T>& whole, const RowSettings& settings, uint32_t own_max,
+                        const Peak& peak) {
   __shared__ Shortlist<T> shortlist;
   // A shortlist keeps the row's order, so the same steps give the same token on either.
   Row<const T> row = whole;
@@ -270,7 +272,8 @@ __device__ void sample_row(const SampleArgs& args, int64_t index) {
 template <class T, bool kCopies>
 __global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
     sample_rows(const __grid_constant__ SampleArgs args) {
-  for (int64_t index = Cluster::index(); index < args.problem.rows.count; index += Cluster::count()) {
+  for (int64_t index = Cluster::index(); index < args.problem.rows.count;
+       index += Cluster::count()) {
     sample_row<T, kCopies>(args, index);
     Cluster::sync();  // Others may still be reading this block's shared memory.
   }

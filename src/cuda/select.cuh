@@ -147,8 +147,9 @@ __device__ Threshold<Real> kth_largest(const ThreadGroup& group, const ForEach& 
       [k](uint64_t total) { return total < static_cast<uint64_t>(k) ? total : k; }, slack);
 }
 
-// A floor for the keys of a row's k largest: about the k-th largest of the threads' own maxima. With
-// fewer maxima than that, it is the range's low end. A thread that has no element passes the key 0.
+// A floor for the keys of a row's k largest: about the k-th largest of the threads' own maxima.
+// With fewer maxima than that, it is the range's low end. A thread that has no element passes the
+// key 0.
 template <class Real>
 __device__ OrderKey<Real> floor_of_largest(const ThreadGroup& group, OrderKey<Real> own_max,
                                            const KeyRange<Real>& range, int64_t k) {

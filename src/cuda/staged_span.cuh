@@ -8,11 +8,12 @@
 
 namespace logitkit::cuda {
 
-// The copy keeps the row's alignment, so it is made of whole packs of memory. It has one pack before
-// the span and two after it, because a reader's packs may be aligned to another tensor.
+// The copy keeps the row's alignment, so it is made of whole packs of memory. It has one pack
+// before the span and two after it, because a reader's packs may be aligned to another tensor.
 inline constexpr int kStagedPacks = Spans::kDensePacks + 3;
 
-// From sm_80 on the copy passes through no register, so all of a span's loads are in flight at once.
+// From sm_80 on the copy passes through no register, so all of a span's loads are in flight at
+// once.
 __device__ inline void start_copy(uint4* shared, const uint4* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
@@ -48,7 +49,7 @@ struct StagedSpan {
     // The two packs at each end of the row go an element at a time.
     const int place = lane % (2 * kPack<T>);
     const bool at_start = lane < 2 * kPack<T>;
-    const int element = (at_start ? 0 : end_whole * kPack<T>) + place;
+    const int element = (at_start ? 0 : end_whole * kPack<T>)+place;
     if (lane < 4 * kPack<T> && element < (at_start ? first_whole : kStagedPacks) * kPack<T>) {
       const int64_t index = origin + element;
       reinterpret_cast<T*>(packs)[element] = index >= 0 && index < size ? row.data[index] : padding;

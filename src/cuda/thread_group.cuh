@@ -1,6 +1,6 @@
 // The threads that share one row in top-k and sampling: a block, or a cluster of blocks when there
-// are too few rows to fill the GPU. Every thread of the group calls each function here. All sums are
-// of integers, so no result depends on the group's size.
+// are too few rows to fill the GPU. Every thread of the group calls each function here. All sums
+// are of integers, so no result depends on the group's size.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +27,9 @@ struct Histogram {
   unsigned low[kMostGroupBlockThreads];
   unsigned high[kMostGroupBlockThreads];
 
-  __device__ uint64_t operator[](unsigned bin) const { return uint64_t{high[bin]} << 32 | low[bin]; }
+  __device__ uint64_t operator[](unsigned bin) const {
+    return uint64_t{high[bin]} << 32 | low[bin];
+  }
 
   __device__ void add(unsigned bin, uint64_t amount) {
     const auto part = static_cast<unsigned>(amount);

@@ -1,4 +1,5 @@
-// topk on a GPU, a row to a ThreadGroup: it finds the k-th largest, gathers the k, and sorts only those.
+// topk on a GPU, a row to a ThreadGroup: it finds the k-th largest, gathers the k, and sorts only
+// those.
 #include "cuda/topk.h"
 
 #include "cuda/select.cuh"

@@ -294,7 +294,8 @@ TEST_P(CrossEntropyProperty, LongRowsGiveTheSameLossWithAndWithoutTheGradient) {
       // With an odd width, the rows begin at three different alignments.
       Case call(device(), random, {{3, classes}, 1}, trial % 3 != 2);
       SCOPED_TRACE(text("seed ", seed, ": ", call.description()));
-      const Case::Results fused = call.run(context(), trial % 2 == 0 ? Case::kFused : Case::kInPlace);
+      const Case::Results fused =
+          call.run(context(), trial % 2 == 0 ? Case::kFused : Case::kInPlace);
       call.expect_oracle(fused);
       const Case::Results separate = call.run(context(), Case::kSaved);
       EXPECT_TRUE(all_close(fused.loss.values(), separate.loss.values(), 0));

@@ -96,8 +96,9 @@ TEST_P(Draw, PinnedSeedsGiveTheirTokens) {
 TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
   Random random(6);
   for (int trial = 0; trial < 120; ++trial) {
-    const int64_t size =
-        trial % 13 == 0 ? random.pick({17001, 50257, 70001}) : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
+    const int64_t size = trial % 13 == 0
+                             ? random.pick({17001, 50257, 70001})
+                             : random.pick({1, 2, 9, 33, 100, 257, 600, 1000, 2100, 4999});
     const Dims shape = {size > 2000 ? 6 : 24, size};
     const bool with_lists = random.chance(.4);
     std::vector<double> given;

@@ -119,7 +119,8 @@ void run_block(bool backwards) {
     cluster.counted_votes = cluster.votes;
     waiting = false;
     for (Warp& warp : block.warps) {
-      if (warp.exchanging != 0) cluster.error = "a warp operation waits for a lane that never comes";
+      if (warp.exchanging != 0)
+        cluster.error = "a warp operation waits for a lane that never comes";
       waiting = waiting || warp.at_barrier != 0;
       warp.ready = std::exchange(warp.at_barrier, 0);
     }
@@ -139,7 +140,8 @@ void run_cluster(unsigned index, size_t shared_bytes, bool backwards) {
       run_block(backwards);
     }
     backwards = !backwards;
-  } while (cluster.error.empty() && std::any_of(cluster.blocks.begin(), cluster.blocks.end(), std::mem_fn(&Block::is_running)));
+  } while (cluster.error.empty() && std::any_of(cluster.blocks.begin(), cluster.blocks.end(),
+                                                std::mem_fn(&Block::is_running)));
 }
 
 }  // namespace

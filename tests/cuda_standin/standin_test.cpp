@@ -44,7 +44,8 @@ std::vector<int64_t> run(void (*kernel)(Args), int64_t first, bool sound, int bl
   Tensor in(Device::cuda(), DType::kInt32, {kThreads});
   Tensor out(Device::cuda(), DType::kInt32, {kThreads});
   in.set_integers(values);
-  cuda::launch(runtime_of(context), kernel, {1, blocks, kThreads / blocks, kThreads * sizeof(int32_t)},
+  cuda::launch(runtime_of(context), kernel,
+               {1, blocks, kThreads / blocks, kThreads * sizeof(int32_t)},
                {static_cast<const int32_t*>(in.input().data),
                 static_cast<int32_t*>(out.output().data), sound});
   return out.integers();
