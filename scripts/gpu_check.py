@@ -176,7 +176,10 @@ def timings(rows: Mapping[str, str]) -> Callable[[Gpu | None, float], Outcome]:
 
     def step(gpu: Gpu | None, deadline: float) -> Outcome:
         if not gpu:
-            return Process([*BENCH, "--help"]).finish(deadline)
+            modules = ", ".join(f"bench_{family}" for family in rows)
+            check = ["env", "--chdir=benchmarks", sys.executable, "-c", f"import run, {modules}"]
+            imported = Process(check).finish(deadline)
+            return NO_GPU if imported.status == "passed" else imported
         commands = [[*BENCH, family, "--only", only] for family, only in rows.items()]
         # Compiling the peers takes longer than timing them, so the families first fill torch's
         # cache side by side. Then each has the GPU to itself, and an equal share of the time left.
