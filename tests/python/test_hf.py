@@ -5,77 +5,38 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import logitkit as lk
-from manual import ROOT, blocks
+from manual import ROOT
+from tiny_models import (
+    MODELS,
+    NO_OTHER_WARNING,
+    SIZES,
+    assert_same_training,
+    batch_on,
+    examples,
+    loss_and_grads,
+    one_warning,
+    patched,
+    tiny,
+    transformers,
+)
 
-transformers = pytest.importorskip("transformers")
-
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 32,
-    "initializer_range": 0.5,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
-LLAMA = {"intermediate_size": 16, "num_key_value_heads": 2}
-# The config, and the scale and cap that it means.
-MODELS = {
-    "gpt2": ({"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}, 1, None),
-    "llama": (LLAMA, 1, None),
-    "qwen2": (LLAMA, 1, None),
-    "gemma2": ({**LLAMA, "head_dim": 8, "final_logit_softcapping": 3.0}, 1, 3),
-    "cohere": ({**LLAMA, "logit_scale": 0.3}, 0.3, None),
-    "granite": ({**LLAMA, "logits_scaling": 8.0}, 0.125, None),
-    "mixtral": ({**LLAMA, "num_local_experts": 4, "output_router_logits": True}, 1, None),
-}
-
-
-def tiny(kind="llama", device="cpu"):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind][0])
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).train()
-
-
-def patched(kind="llama", device="cpu", **keywords):
-    model = tiny(kind, device)
-    assert lk.hf.patch(model, **keywords).fused
-    return model
-
-
-def examples(count, length=12, vocabulary=97):
-    generator = torch.Generator().manual_seed(1)
-    ids = torch.randint(3, vocabulary, (count, length), generator=generator)
-    mask = torch.arange(length) < torch.randint(3, length, (count, 1), generator=generator)
-    labels = ids.masked_fill(~mask, -100)
-    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
-
-
-def rows_of(batch):
-    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+pytestmark = NO_OTHER_WARNING
 
 
 @pytest.fixture
 def batch(device):
-    return {name: value.to(device) for name, value in examples(2).items()}
+    return batch_on(device)
 
 
-def loss_and_grads(model, batch):
-    loss = model(**batch).loss
-    return loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
-
-
-def assert_same_training(model, original, batch):
-    torch.testing.assert_close(
-        loss_and_grads(model, batch), loss_and_grads(original, batch), rtol=1e-4, atol=1e-5
-    )
+def rows_of(batch):
+    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -106,6 +67,96 @@ def test_patching_disturbs_nothing_else():
     assert state() == before and torch.equal(torch.get_rng_state(), generator)
     assert type(model.get_input_embeddings()) is torch.nn.Embedding
     assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_patching_leaves_big_bird_its_sparse_attention():
+    config = transformers.BigBirdConfig(
+        **SIZES, intermediate_size=16, block_size=2, num_random_blocks=1
+    )
+    original = transformers.BigBirdForCausalLM(config).eval()
+    model, ids = copy.deepcopy(original), examples(2, length=32)["input_ids"]
+    assert lk.hf.patch(model, logits="never").fused
+    assert model.bert.attention_type == "block_sparse"
+    torch.testing.assert_close(model(ids, labels=ids).loss, original(ids, labels=ids).loss)
+
+
+def test_patching_leaves_the_state_of_a_model_that_keeps_some():
+    class Counting(transformers.LlamaForCausalLM):
+        def forward(self, **keywords):
+            self.calls += 1
+            self.history.append(torch.rand(()))
+            self.config.calls = self.calls
+            self.steps += 1
+            self.lm_head.weight.data[0] = 0
+            self.model.norm.weight.data = 2 * self.model.norm.weight.data
+            return super().forward(**keywords)
+
+    model = Counting(tiny().config)
+    model.calls, model.history, model.steps = 0, [], torch.nn.Buffer(torch.zeros(()))
+    model.model.layers[0].register_forward_hook(lambda *_: model.history.append("hook"))
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert lk.hf.patch(model).fused
+    assert (model.calls, model.history, hasattr(model.config, "calls")) == (0, [], False)
+    assert torch.equal(torch.get_rng_state(), generator)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_float32_weights_with_flash_attention_are_fused(monkeypatch):
+    attentions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+
+    def half_only(module, query, key, value, *_, **keywords):
+        """Stands in for the kernel, which needs a GPU."""
+        assert torch.is_autocast_enabled("cpu"), "FlashAttention only supports fp16 and bf16"
+        return attentions["sdpa"](module, query, key, value, None, **keywords)
+
+    monkeypatch.setitem(attentions._global_mapping, "flash_attention_2", half_only)
+    model, original, ids = tiny(), tiny(), examples(2)["input_ids"]
+    model.config._attn_implementation = original.config._attn_implementation = "flash_attention_2"
+    assert lk.hf.patch(model).fused
+    with torch.autocast("cpu", torch.bfloat16):
+        output, expected = model(ids, labels=ids), original(ids, labels=ids)
+    assert output.logits is None and model.config._attn_implementation == "flash_attention_2"
+    torch.testing.assert_close(output.loss, expected.loss)
+
+
+def replicate(module):
+    """As nn.DataParallel does for each GPU: a replica's weights are not Parameters."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        setattr(replica, name, replicate(child))
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.clone())
+    return replica
+
+
+def test_replicas_are_fused_each_on_its_own_thread():
+    model, original = patched(), tiny()
+    together = threading.Barrier(2, timeout=60)
+
+    def meet(*_):
+        together.wait()
+
+    model.model.register_forward_hook(meet)
+    batch = examples(2)
+    with ThreadPoolExecutor(2) as threads:
+        with_labels = threads.submit(replicate(model), **batch)
+        without = threads.submit(replicate(model), batch["input_ids"])
+    output = with_labels.result()
+    assert output.logits is None
+    torch.testing.assert_close(without.result().logits, original(batch["input_ids"]).logits)
+    ours = output.loss, torch.autograd.grad(output.loss, list(model.parameters()))
+    torch.testing.assert_close(ours, loss_and_grads(original, batch), rtol=1e-4, atol=1e-5)
+
+
+def test_an_interrupted_call_leaves_the_next_one_fused():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = patched()
+    with model.model.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(**examples(2))
+    assert model(**examples(2)).logits is None
+    assert type(model.lm_head(torch.zeros(3, 16))) is torch.Tensor
 
 
 def rwkv():
@@ -192,18 +243,6 @@ def test_unpatch_leaves_no_trace():
     assert b"logitkit" not in pickle.dumps(model)
 
 
-def test_bad_ids_are_named_as_the_caller_knows_them(device, batch):
-    model = patched(device=device)
-    for name, words in ("input_ids", "resize_token_embeddings"), ("labels", "97 classes"):
-        bad = {**batch, name: batch[name].clone()}
-        bad[name][1, 2] = 97
-        with pytest.raises(lk.IndexError, match=rf"{name}\[1, 2\] is 97.*{words}") as caught:
-            model(**bad)
-        assert (caught.value.argument, caught.value.position) == (name, (1, 2))
-        assert model.lm_head(torch.zeros(3, 16, device=device)).shape == (3, 97)
-    assert_same_training(model, tiny(device=device), batch)
-
-
 def test_follows_a_resized_vocabulary():
     model, batch = patched(), examples(2, vocabulary=120)
     model.resize_token_embeddings(120, mean_resizing=False)
@@ -211,60 +250,6 @@ def test_follows_a_resized_vocabulary():
     lk.hf.unpatch(original)
     assert model(**batch).logits is None
     assert_same_training(model, original, batch)
-
-
-class LowRank(torch.nn.Module):
-    """Like a LoRA layer, it shows its base's weight and adds to its output."""
-
-    def __init__(self, base):
-        super().__init__()
-        self.base, self.extra = base, torch.nn.Parameter(torch.linspace(-1, 1, 97))
-
-    @property
-    def weight(self):
-        return self.base.weight
-
-    def forward(self, hidden):
-        return self.base(hidden) + hidden[..., :1] * self.extra
-
-
-class Packed(torch.nn.Parameter):
-    """The kind of parameter that quantisers make."""
-
-
-def wrap(model):
-    model.lm_head = LowRank(model.lm_head)
-
-
-def quantise(model):
-    model.lm_head.weight = Packed(model.lm_head.weight.detach())
-
-
-def hook(model):
-    model.lm_head.register_forward_hook(lambda _, __, logits: logits.flip(-1))
-
-
-@pytest.mark.parametrize("afterwards", [False, True])
-@pytest.mark.parametrize(
-    ("change", "reason"), [(wrap, "LowRank"), (quantise, "quantised"), (hook, "hooks")]
-)
-def test_an_unusual_head_takes_the_unfused_loss(change, reason, afterwards):
-    model, original = patched() if afterwards else tiny(), tiny()
-    change(model)
-    change(original)
-    if not afterwards:
-        report = lk.hf.patch(model)
-        assert not report.fused and reason in report.reason and reason in str(report)
-    assert model(**examples(2)).logits is not None
-    assert_same_training(model, original, examples(2))
-
-
-def test_a_sharded_head_takes_the_unfused_loss(lone_rank):
-    from torch.distributed.fsdp import fully_shard
-
-    model = fully_shard(tiny(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-    assert "sharded" in lk.hf.patch(model).reason
-    torch.testing.assert_close(model(**examples(2)).loss, tiny()(**examples(2)).loss)
 
 
 class Adapter(torch.nn.Module):
@@ -286,29 +271,6 @@ def test_a_wrapped_model_with_a_frozen_head_is_fused():
     assert_same_training(model, original, examples(2))
 
 
-@pytest.mark.parametrize(
-    ("after_head", "extra_loss", "reason"),
-    [
-        (lambda x: 2 * torch.tanh(x / 8), lambda x: 0, None),
-        (lambda x: x.clamp(max=20), lambda x: 0, "more to its logits"),
-        (lambda x: x.index_fill(-1, torch.tensor(50), -1e4), lambda x: 0, "more to its logits"),
-        (lambda x: x, lambda x: 1e-4 * x.logsumexp(-1).square().sum(), "outside its loss_function"),
-    ],
-)
-def test_the_code_after_the_head_is_probed(after_head, extra_loss, reason):
-    class Custom(transformers.LlamaForCausalLM):
-        def forward(self, input_ids, labels, **_):
-            logits = after_head(self.lm_head(self.model(input_ids).last_hidden_state))
-            loss = self.loss_function(logits, labels, 97) + extra_loss(logits)
-            return transformers.modeling_outputs.CausalLMOutput(loss, logits)
-
-    original = Custom(tiny().config)
-    model = copy.deepcopy(original)
-    report = lk.hf.patch(model)
-    assert report.fused if reason is None else reason in report.reason
-    assert_same_training(model, original, examples(2))
-
-
 def test_refuses_what_is_no_causal_model():
     with pytest.raises(lk.TypeError, match="LlamaModel, but must be a causal"):
         lk.hf.patch(tiny().model)
@@ -316,12 +278,6 @@ def test_refuses_what_is_no_causal_model():
         lk.hf.patch(tiny(), logits="train")
     with pytest.raises(lk.ValueError, match="return_stats=True"):
         lk.hf.last_stats(patched())
-
-
-def test_compiles_whole(device, batch):
-    model = torch.compile(patched(device=device), fullgraph=True, backend="aot_eager")
-    assert model(**batch).logits is None
-    assert_same_training(model, tiny(device=device), batch)
 
 
 def settings(folder, device="cpu", **more):
@@ -368,32 +324,35 @@ def test_twenty_trainer_steps_and_their_metrics(kind, device, tmp_path):
     assert metrics == pytest.approx(expected[1], rel=1e-3)
 
 
-def test_the_manuals_recipe_gives_sft_trainers_metrics(tmp_path):
+@pytest.mark.parametrize(("afterwards", "loss_type"), [(False, "nll"), (True, "dft")])
+def test_sft_trainer_keeps_its_own_head_and_loss(afterwards, loss_type, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     tokenizers = pytest.importorskip("tokenizers")
-    code = [block.code for block in blocks(ROOT / "docs/training.md", "python")]
-    recipe = {}
-    exec(next(block for block in code if "SFTTrainer" in block), recipe)
     words = tokenizers.models.WordLevel({str(i): i for i in range(97)}, unk_token="3")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
     )
     ids = [row["labels"][row["labels"] >= 0].tolist() for row in rows_of(examples(4))]
+    arguments = settings(tmp_path, max_steps=2, learning_rate=3e-2, bf16=False)
 
-    def train(kind):
-        arguments = settings(tmp_path, max_steps=8, learning_rate=3e-2, bf16=False)
-        trainer = kind(
-            tiny("granite"),
-            trl.SFTConfig(**arguments),
+    def trainer_of(model):
+        return trl.SFTTrainer(
+            model,
+            trl.SFTConfig(**arguments, loss_type=loss_type, router_aux_loss_coef=0.5),
             train_dataset=datasets.Dataset.from_dict({"input_ids": ids}),
             processing_class=tokenizer,
         )
-        trainer.train()
-        return [logged(trainer, name) for name in ("loss", "entropy", "mean_token_accuracy")]
 
-    ours = train(recipe["FusedSFTTrainer"])
-    assert len(ours[2]) == 8 and ours[2][-1] > 0
-    torch.testing.assert_close(ours, train(trl.SFTTrainer), rtol=0, atol=1e-4)
+    def losses(trainer):
+        trainer.train()
+        return logged(trainer, "loss")
+
+    with one_warning("TRL computes its own head"):
+        trainer = trainer_of(tiny("mixtral") if afterwards else patched("mixtral"))
+        if afterwards:
+            assert not lk.hf.patch(trainer.model).fused
+        ours = losses(trainer)
+    assert len(ours) == 2 and ours == losses(trainer_of(tiny("mixtral")))
 
 
 @pytest.mark.model
@@ -405,23 +364,3 @@ def test_the_example_trains_distilgpt2_alike_both_ways(tmp_path):
     rows = re.findall(r"^(?:unpatched|patched) +(\S+) +(\S+) +\S+ +\d+$", output.stdout, re.M)
     unpatched, fused = ([float(loss) for loss in row] for row in rows)
     assert fused == pytest.approx(unpatched, abs=2e-4) and fused[1] < fused[0]
-
-
-def test_what_is_added_after_the_patch_sees_real_logits(batch, device):
-    def with_z_loss(model):
-        plain = model.loss_function
-        model.loss_function = lambda logits, **rest: plain(logits, **rest) + logits.square().mean()
-        return model(**batch).loss
-
-    def with_global_hook(model):
-        def double(module, _, output):
-            return 2 * output if module is model.lm_head else None
-
-        with torch.nn.modules.module.register_module_forward_hook(double):
-            return model(**batch).loss
-
-    def as_tuple(model):
-        return model(**batch, return_dict=False)[:2]
-
-    for call in with_z_loss, with_global_hook, as_tuple:
-        torch.testing.assert_close(call(patched(device=device)), call(tiny(device=device)))

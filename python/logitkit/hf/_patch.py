@@ -1,161 +1,109 @@
-"""The hooks and the loss function of a patched model.
+"""The hooks around a patched model, which decide whether a call is fused and say why not.
 
-They are methods of one object that holds no module, so a copy or a pickle of the model runs on its
-own weights. In a fused call the head's hook keeps the hidden states and gives the head none of
-them. The model's own code then works on logits of no tokens, and calls the loss function.
+They hold no module, so a copy or a pickle of the model runs on its own weights.
 """
 
 import inspect
-import threading
+import uuid
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
-from logitkit import _errors
-from logitkit._check_indices import check_indices
-from logitkit._cross_entropy import cross_entropy
-from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
-from logitkit._token_logprobs import token_logprobs
-from logitkit.hf._probe import head_obstacle
+from logitkit.hf import _head, _tables
+from logitkit.hf._call import Call, is_transformed, running
+from logitkit.hf._lazy import LazyLogits, real
+from logitkit.hf._loss import Loss
 
-# Of this thread's call: `head` is the head to fuse, and `hidden` what it was given.
-_call = threading.local()
+OWN_LOSS = "the model keeps its own loss_function"
+TRL_HEAD = "TRL computes its own head, and never calls the model's"
+NO_LOSS_CALL = "the model does not hand its head's output to its loss_function"
+
+_warned: set[tuple[str, str]] = set()
 
 
 class Patch:
-    def __init__(self, logits: str, return_stats: bool, workspace_bytes: int | None) -> None:
-        self.logits = logits
-        self.return_stats = return_stats
-        self.workspace_bytes = workspace_bytes
-        self.scale_and_cap: tuple[float, float | None] | None = None  # None if it cannot fuse.
-        self.own_loss: object = None
-        self.stats: TokenStats | None = None
-        self.labels_at: int | None = None
-
-    def hook_model(self, module: Module) -> None:
-        module.register_forward_pre_hook(self.before_model, with_kwargs=True)
-        module.register_forward_hook(self.after_model, always_call=True)
-
-    def find_labels(self, model: Module) -> None:
+    def __init__(self, model: Module, loss: Loss, obstacles: dict[bool, str | None]) -> None:
+        self.loss = loss
+        # For each value of `training` at which a call is to be fused: why it cannot be, or None.
+        self.obstacles = obstacles
+        self.key = uuid.uuid4().hex
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         self.labels_at = names.index("labels") if "labels" in names else None
 
+    def hook(self, module: Module) -> None:
+        module.register_forward_pre_hook(self.before_model, with_kwargs=True)
+        # It comes first, so that no other hook is given lazy logits.
+        module.register_forward_hook(self.after_model, prepend=True, always_call=True)
+
     def before_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        _call.head = _call.hidden = None
+        while any(call.model is model for call in running.calls):
+            running.calls.pop()  # No hook ends a call that KeyboardInterrupt cuts short.
+        call = Call(model)
+        running.calls.append(call)
+        if not is_compiling() and hasattr(model, "get_input_embeddings"):
+            _tables.check_last(model.get_input_embeddings())
         labels = kwargs.get("labels")
         if self.labels_at is not None and self.labels_at < len(args):
             labels = args[self.labels_at]
-        keeps_logits = self.logits == "always" or (self.logits == "eval" and not model.training)
-        if labels is None or keeps_logits or self.scale_and_cap is None:
+        if labels is None:
             return
-        # A loss function that was set since the patch needs real logits, and a tuple has no way to
-        # leave them out.
-        loss_owner = getattr(getattr(model, "loss_function", self.loss), "__self__", None)
-        if loss_owner is not self or kwargs.get("return_dict") is False:
-            return
-        # The head may have been wrapped, sharded or resized since the patch.
-        head = model.get_output_embeddings()
-        if head_obstacle(head, self) is None:
-            if not head._forward_pre_hooks:
-                head.register_forward_pre_hook(self.before_head)
-            _call.head = head
+        self.loss.stats = None
+        if model.training in self.obstacles:
+            call.reason = self.obstacles[model.training] or self._obstacle(model, kwargs)
+            if call.reason is None:
+                head = model.get_output_embeddings()
+                _head.hook(head)  # It is a new one if the vocabulary has been resized.
+                call.is_lazy, call.head = True, head
 
-    def before_head(self, head: Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        if getattr(_call, "head", None) is not head:
-            return None
-        _call.hidden = args[0]
-        return args[0][..., :0, :]
+    def _obstacle(self, model: Any, kwargs: dict[str, Any]) -> str | None:
+        """What the call, or a change to the model since the patch, puts in the way."""
+        if kwargs.get("fused_lm_head"):
+            return TRL_HEAD
+        if getattr(model, "loss_function", self.loss) is not self.loss:
+            return OWN_LOSS
+        if is_transformed():
+            return "the call is traced for export, or differentiated by torch.func or forward mode"
+        if kwargs.get("return_dict") is False:
+            return "the call asks for a tuple, which cannot leave the logits out"
+        return _head.obstacle(model.get_output_embeddings())
 
-    def after_model(self, _: Module, __: tuple[Any, ...], output: Any) -> Any:
-        fused = getattr(_call, "hidden", None) is not None
-        _call.head = _call.hidden = None
-        if not fused or not isinstance(output, dict):
-            return None
-        return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+    def after_model(self, model: Module, _: tuple[Any, ...], output: Any) -> Any:
+        if not running.calls or running.calls[-1].model is not model:
+            return None  # An earlier pre-hook has raised.
+        call = running.calls.pop()
+        if output is None:
+            return None  # The model has raised.
+        if call.is_lazy:
+            # If a hooked wrapper made this call, its own hook has nothing left to do.
+            if running.calls and running.calls[-1].head is call.head:
+                running.calls[-1].is_lazy = False
+            output = _without_lazy_logits(call, output)
+        if call.reason is not None:
+            self.warn(call.reason)
+        return output
 
-    def before_embedding(self, table: Any, args: tuple[Tensor, ...]) -> None:
-        if not args or not (args[0].is_cpu or args[0].is_cuda):
-            return
-        try:
-            check_indices(args[0], table.num_embeddings)
-        except _errors.IndexError as error:
-            advice = (
-                "If tokens were added to the tokenizer, call "
-                "model.resize_token_embeddings(len(tokenizer)). Only labels may hold -100."
-            )
-            raise _reworded(error, "input_ids", 0, "rows of the embedding", advice) from None
-
-    def loss(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        """The arguments and the result of transformers' loss for causal models."""
-        hidden = getattr(_call, "hidden", None)
-        rows = logits if hidden is None else hidden
-        target = shift_labels
-        if target is None:
-            target = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        if target.numel() == rows.shape[:-1].numel():
-            target = target.reshape(rows.shape[:-1])
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(rows.device)
-        options: dict[str, Any] = {
-            "ignore_index": ignore_index,
-            "normalizer": num_items_in_batch,
-            "out_dtype": torch.float32,
-        }
-        try:
-            if hidden is None:
-                return self._unfused_loss(logits, target.to(rows.device), options)
-            return self._fused_loss(hidden, _call.head, target.to(rows.device), options)
-        except _errors.IndexError as error:
-            name, shift = ("labels", 1) if shift_labels is None else ("shift_labels", 0)
-            advice = f"Only {ignore_index} marks a label to skip."
-            raise _reworded(error, name, shift, "classes of the head", advice) from None
-
-    def _fused_loss(self, hidden: Tensor, head: Any, target: Tensor, options: Any) -> Tensor:
-        assert self.scale_and_cap is not None
-        result = linear_cross_entropy(
-            hidden,
-            head.weight,
-            target,
-            linear_bias=head.bias,
-            logit_scale=self.scale_and_cap[0],
-            softcap=self.scale_and_cap[1],
-            return_stats=self.return_stats,
-            workspace_bytes=self.workspace_bytes,
-            **options,
-        )
-        if self.return_stats:
-            result, self.stats = result
-        return result  # type: ignore[no-any-return]
-
-    def _unfused_loss(self, logits: Tensor, target: Tensor, options: Any) -> Tensor:
-        loss = cross_entropy(logits, target, dim=-1, **options)
-        if self.return_stats:
-            logits, ignore_index = logits.detach(), options["ignore_index"]
-            _, entropy = token_logprobs(logits, target, ignore_index=ignore_index, entropy=True)
-            counted = target != ignore_index
-            correct = counted & (logits.argmax(-1) == target)
-            self.stats = TokenStats(counted.sum(), correct.sum(), entropy.sum())
-        return loss
+    def warn(self, reason: str) -> None:
+        _warn_once(self.key, reason)
 
 
-def _reworded(
-    error: _errors.IndexError, argument: str, shift: int, what: str, advice: str
-) -> _errors.IndexError:
-    """`error` in the words of the model's arguments, whose last axis is `shift` further on."""
-    position = (*error.position[:-1], *(index + shift for index in error.position[-1:]))
-    message = (
-        f"hf.patch: {argument}{list(position)} is {error.value}, outside the {error.bound} {what} "
-        f"[0, {error.bound}). {advice}"
-    )
-    return _errors.IndexError(message, "hf.patch", argument, position, error.value, error.bound)
+# The compiler cannot trace a warning, so it runs this function while it compiles. That needs
+# constant arguments, so a patch is known by its key.
+@torch.compiler.assume_constant_result
+def _warn_once(key: str, reason: str) -> None:
+    if (key, reason) not in _warned:
+        _warned.add((key, reason))
+        warnings.warn(f"hf.patch: the loss is not fused, because {reason}.", stacklevel=4)
+
+
+def _without_lazy_logits(call: Call, output: Any) -> Any:
+    """Leaves the logits out if only the loss has used them, and otherwise makes them real."""
+    if call.reason is None and not call.fused:
+        call.reason = NO_LOSS_CALL
+    if not isinstance(output, dict):
+        return real(output)
+    drops = call.reason is None and isinstance(output.get("logits"), LazyLogits)
+    fields = {name: real(value) for name, value in output.items() if name != "logits" or not drops}
+    return type(output)(**fields)

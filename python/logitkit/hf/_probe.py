@@ -1,112 +1,149 @@
-"""Finds out whether a model's head can be fused, and what its code does to the logits.
+"""Trial calls, which tell `patch` whether the loss can be fused, and with what scale and cap.
 
-Config names mislead: `logits_scaling` divides in one model and multiplies in another. So known
-values are sent through the code after the head, and the rule that fits them is verified.
+They run on a twin of the model, because a call can change a model: BigBird gives up its sparse
+attention on a short sequence, and RWKV rescales its weights. The scale and the cap are only for the
+report: each real call notes its own.
 """
 
+import copy
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PretrainedConfig
+
+from logitkit.hf import _head
+from logitkit.hf._call import Call, running
+from logitkit.hf._lazy import LazyLogits
+from logitkit.hf._patch import NO_LOSS_CALL
 
 _TOKENS = 2
-# Far below and far above any cap.
-_TINY, _HUGE = 2.0**-30, 2.0**40
 
 
-class CannotFuse(Exception):
-    """Its message is the reason."""
+class Finding(NamedTuple):
+    reason: str | None  # Why the loss cannot be fused.
+    scale: float = 1.0
+    cap: float | None = None
 
 
-def head_obstacle(head: Any, patch: object = None) -> str | None:
-    """Why the head's output may not be the product with its weight, if there is a reason."""
-    if type(head) is not torch.nn.Linear:
-        return f"the head is a {type(head).__name__}, not a plain Linear"
-    if "forward" in vars(head):
-        return "the head's forward has been replaced"
-    owners = [getattr(hook, "__self__", hook) for hook in head._forward_pre_hooks.values()]
-    hooked = head._forward_hooks or torch.nn.modules.module._global_forward_hooks
-    if hooked or any(owner is not patch for owner in owners):
-        return "the head has hooks"
-    weight = head.weight
-    if type(weight) is not torch.nn.Parameter:
-        return f"the head's weight is a {type(weight).__name__}, as when it is quantised or sharded"
-    if weight.shape != (head.out_features, head.in_features) or hasattr(weight, "_fsdp_flattened"):
-        return "the head's weight is sharded"
-    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        return f"the head's weight is quantised to {weight.dtype}"
-    if not (weight.is_cpu or weight.is_cuda):
-        return f"the head's weight is on {weight.device}"
-    return None
+class _Trial(NamedTuple):
+    reason: str | None
+    logits: list[Any]  # What each call of the loss function was given.
+    loss: Tensor  # The model's loss, if that function returns 0.
 
 
-def find_scale_and_cap(model: Any) -> tuple[float, float | None]:
-    """Runs the model twice, on two tokens. Raises CannotFuse if no scale and cap explain it."""
-    head = model.get_output_embeddings()
-    count = _TOKENS * head.out_features
-    values = 64 * torch.arange(count, dtype=torch.float64, device=head.weight.device).sin()
-    values[0], values[1] = _TINY, _HUGE
-    values = values.view(1, _TOKENS, -1)
-    seen, loss = _run(model, lambda: values.clone())
-    if seen.shape != values.shape:
-        raise CannotFuse("the model reshapes its logits after the head")
-    seen = seen.to(values)
-    scale = float(seen.flatten()[0]) / _TINY
-    top = float(seen.flatten()[1])
-    cap = top if top < scale * _HUGE / 2 else None
-    expected = scale * values if cap is None else cap * torch.tanh(scale * values / cap)
-    if not (scale > 0 and top > 0 and torch.allclose(seen, expected, rtol=1e-5, atol=0)):
-        raise CannotFuse("the model does more to its logits than scale and cap them")
-    # The fused path hands that code logits of no tokens, which must not change the loss.
-    if not torch.allclose(_run(model, lambda: values[:, :0])[1], loss, rtol=1e-6, atol=0):
-        raise CannotFuse("the model's loss uses the logits outside its loss_function")
-    return float(f"{scale:.15g}"), cap
-
-
-def _run(model: Any, head_output: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-    """What reaches the loss function, and the model's loss if that function returns 0."""
-    head: Module = model.get_output_embeddings()
-    calls: list[str] = []
-    seen: list[Tensor] = []
-
-    def replace(*_: Any) -> Tensor:
-        calls.append("head")
-        return head_output()
-
-    def record(logits: Tensor, *_: Any, **__: Any) -> Tensor:
-        calls.append("loss")
-        seen.append(logits)
-        return logits.new_zeros(())
-
-    modes = [(module, module.training) for module in model.modules()]
-    own_loss = vars(model).get("_loss_function")
-    hook = head.register_forward_hook(replace)
+def probe(model: Any, training: bool) -> Finding:
+    """For a model whose head has no obstacle."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # What the twin says it does to itself is not true of `model`.
     try:
-        model.loss_function = record
-        model.eval()  # So that no dropout draws from the caller's generator.
-        for module, _ in modes:
-            # RWKV rescales its weights in place when it runs in another mode than the last time.
-            if hasattr(module, "layers_are_rescaled"):
-                module.training = not module.layers_are_rescaled
-        ids = torch.ones((1, _TOKENS), dtype=torch.int64, device=model.device)
         with torch.no_grad():
-            loss = model(input_ids=ids, labels=ids, return_dict=True, use_cache=False).loss
+            lazy = _trial(model, training, is_lazy=True)
+            if lazy.reason is not None:
+                return Finding(lazy.reason)
+            plain = _trial(model, training, is_lazy=False)
+            # Lazy logits cannot notice a test of their type, so the two results are compared.
+            ours = [*(one.compute() for one in lazy.logits), lazy.loss]
+            theirs = [*plain.logits, plain.loss]
+            if len(ours) != len(theirs) or not all(map(_is_close, ours, theirs)):
+                return Finding("the model's code needs its logits to be a tensor")
     except Exception as error:
-        raise CannotFuse(f"the model failed on a probe of {_TOKENS} tokens: {error!r}") from error
+        return Finding(f"the model failed on a probe of {_TOKENS} tokens: {error!r}")
     finally:
-        hook.remove()
-        restore_loss(model, own_loss)
-        for module, training in modes:
-            module.training = training
-    if calls != ["head", "loss"]:
-        raise CannotFuse("the model does not call its head and then its loss_function, once each")
-    return seen[0], loss
+        logging.disable(disabled)
+    return Finding(None, *lazy.logits[0].scale_and_cap())
 
 
-def restore_loss(model: Any, own_loss: object) -> None:
-    """`own_loss` is None if the model had the default of its class."""
-    del model._loss_function
-    if own_loss is not None:
-        model.loss_function = own_loss
+def _trial(model: Any, training: bool, is_lazy: bool) -> _Trial:
+    twin = _twin(model, {})
+    call, seen = Call(twin), []
+
+    def record(logits: Any, *_: Any, **__: Any) -> Tensor:
+        if not is_lazy or isinstance(logits, LazyLogits):
+            call.fused = True
+            seen.append(logits)
+        return torch.zeros((), device=logits.device)
+
+    twin.training, twin.loss_function = training, record
+    head = twin.get_output_embeddings()
+    if is_lazy:
+        call.is_lazy, call.head = True, head
+        _head.hook(head)
+    # Both trials then have the same logits, even where a GPU's sums are not repeatable.
+    head.register_forward_pre_hook(lambda _, args: torch.ones_like(args[0]), prepend=True)
+    ids = torch.ones((1, _TOKENS), dtype=torch.int64, device=model.device)
+    running.calls.append(call)
+    try:
+        with torch.random.fork_rng([ids.device] if ids.is_cuda else []), _WriteToCopies(model):
+            loss = twin(input_ids=ids, labels=ids, return_dict=True, use_cache=False).loss
+    finally:
+        running.calls.pop()
+    return _Trial(call.reason or (None if seen else NO_LOSS_CALL), seen, loss)
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    return torch.allclose(ours, theirs, rtol=1e-3, atol=0, equal_nan=True)
+
+
+def _twin(value: Any, copies: dict[int, Any]) -> Any:
+    """A copy that shares only the tensors' memory. Its modules are in eval mode, without hooks."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Module):
+        twin = copies[id(value)] = object.__new__(type(value))
+        blank = vars(Module())
+        for name, attribute in vars(value).items():
+            if name in blank and "hook" in name:
+                vars(twin)[name] = blank[name]
+            elif name not in ("forward", "_compiled_call_impl"):  # These would run the original.
+                vars(twin)[name] = _twin(attribute, copies)
+        twin.training = False
+        return twin
+    if isinstance(value, PretrainedConfig):
+        config = copies[id(value)] = copy.deepcopy(value)
+        config._attn_implementation = "eager"  # Flash attention needs a GPU and half precision.
+        return config
+    if type(value) is Parameter:
+        return Parameter(value.data, value.requires_grad)
+    if type(value) is Tensor:
+        return value.data
+    if type(value) in (list, tuple):
+        return type(value)(_twin(item, copies) for item in value)
+    if type(value) is dict:
+        return {name: _twin(item, copies) for name, item in value.items()}
+    return copy.copy(value) if isinstance(value, (list, set, dict)) else value
+
+
+class _WriteToCopies(TorchDispatchMode):
+    """Within it, an operation that would write to the model's tensors writes to a copy."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.memory = {_memory(tensor) for tensor in (*model.parameters(), *model.buffers())}
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        for place, argument in enumerate(func._schema.arguments):  # type: ignore[attr-defined]
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                if place < len(args):
+                    args[place] = self._spared(args[place])
+                elif argument.name in kwargs:
+                    kwargs[argument.name] = self._spared(kwargs[argument.name])
+        return func(*args, **kwargs)
+
+    def _spared(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._spared(item) for item in value]
+        is_the_models = isinstance(value, Tensor) and _memory(value) in self.memory
+        return value.clone() if is_the_models else value
+
+
+def _memory(tensor: Tensor) -> int:
+    """The same number for a tensor and all its views."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)

@@ -1,0 +1,50 @@
+"""What the hooks of a patched model tell each other during one call."""
+
+import threading
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module
+
+
+class Call:
+    """One call of a model, and what has become of its logits."""
+
+    def __init__(self, model: Module) -> None:
+        self.model = model
+        self.grad_enabled = torch.is_grad_enabled()
+        # Whether `head` is to return lazy logits. Compiled code checks a bool on each run, whereas
+        # it keeps the answer to `head is None` from the run that compiled it.
+        self.is_lazy = False
+        self.head: Module | None = None
+        self.hidden: Tensor | None = None  # The head's input, while it runs.
+        self.fused = False  # Whether a loss has been computed from lazy logits.
+        self.reason: str | None = None  # Why this call computes real logits.
+
+
+class _Running(threading.local):
+    """The state is in lists, since torch.compile can lose an assignment to a thread-local."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []  # The innermost is last.
+        self.bad_ids: list[Tensor] = []  # While a table runs: where its ids were out of range.
+
+
+running = _Running()
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode AD or an exporter is at work. They need torch's own code."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_exporting()
+        or torch.jit.is_tracing()
+    )
+
+
+# The compiler runs this function and does not trace it. In torch 2.11 it would trace it as True.
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()

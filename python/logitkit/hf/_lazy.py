@@ -1,0 +1,173 @@
+"""Logits that are computed only if something other than the loss function needs their values.
+
+They note a scale, a cap or a cast, which the fused loss can apply. Any other operation computes the
+real logits as the model would have, and runs on those.
+
+They are not a subclass of Tensor, because torch.compile bypasses a subclass in some operations,
+such as an assignment to an item. An object without memory cannot be read or written by mistake.
+"""
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitkit.hf._call import Call
+
+# The name of a tensor's method, and its arguments.
+Step = tuple[str, tuple[Any, ...]]
+
+
+class Product:
+    """What the model called its head with."""
+
+    def __init__(self, call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.call, self.hidden, self.weight, self.bias = call, hidden, weight, bias
+        self.autocasts = torch.is_autocast_enabled(hidden.device.type)
+        self.autocast_dtype = torch.get_autocast_dtype(hidden.device.type)
+
+    def autocasting(self) -> torch.autocast:
+        """Autocast as it was when the model called the head."""
+        return torch.autocast(self.hidden.device.type, self.autocast_dtype, self.autocasts)
+
+
+class LazyLogits:
+    """The head's product, and the steps that the model has applied to it since."""
+
+    # So that `logits.data = ...` is an error, and is not ignored.
+    __slots__ = ("computed", "dtype", "product", "steps")
+
+    def __init__(self, product: Product, dtype: torch.dtype, steps: tuple[Step, ...] = ()) -> None:
+        self.product, self.dtype, self.steps = product, dtype, steps
+        self.computed: Tensor | None = None  # Kept, since the model may change it in place.
+
+    def can_fuse(self) -> bool:
+        """Whether a step or a loss that follows now can be merged with the head."""
+        return self.computed is None and torch.is_grad_enabled() == self.product.call.grad_enabled
+
+    def scale_and_cap(self) -> tuple[float, float | None]:
+        """The steps as scale * x, or as cap * tanh(scale * x / cap) if one of them is a tanh."""
+        before_tanh, factor = None, 1.0
+        for method, arguments in self.steps:
+            if method == "mul":
+                factor = factor * arguments[0]
+            elif method == "div":
+                factor = factor / arguments[0]
+            elif method == "tanh":
+                before_tanh, factor = factor, 1.0
+        return (factor, None) if before_tanh is None else (before_tanh * factor, factor)
+
+    def compute(self) -> Tensor:
+        product = self.product
+        if self.computed is None:
+            with torch.set_grad_enabled(product.call.grad_enabled), product.autocasting():
+                logits = torch.nn.functional.linear(product.hidden, product.weight, product.bias)
+                for method, arguments in self.steps:
+                    logits = getattr(logits, method)(*arguments)
+            self.computed = logits
+        return self.computed
+
+    @property
+    def shape(self) -> torch.Size:
+        if self.computed is not None:
+            return self.computed.shape
+        return torch.Size((*self.product.hidden.shape[:-1], self.product.weight.shape[0]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.product.hidden.device
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __mul__(self, other: Any) -> Any:
+        return self._then("mul", other) if self._can_scale(other) else real(self) * real(other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._then("div", other) if self._can_scale(other) else real(self) / real(other)
+
+    def tanh(self) -> Any:
+        is_first = self.can_fuse() and self.scale_and_cap()[1] is None
+        return self._then("tanh") if is_first else real(self).tanh()
+
+    def contiguous(self, **keywords: Any) -> Any:
+        return self if self.can_fuse() and not keywords else real(self).contiguous(**keywords)
+
+    def to(self, *args: Any, **keywords: Any) -> Any:
+        where = args[0] if len(args) == 1 and not keywords and self.can_fuse() else None
+        if where is self.dtype or (isinstance(where, torch.device) and where == self.device):
+            return self
+        if where is torch.float32:
+            return LazyLogits(self.product, where, (*self.steps, ("float", ())))
+        return real(self).to(*real(args), **keywords)
+
+    def float(self) -> Any:
+        return self.to(torch.float32)
+
+    def _can_scale(self, factor: Any) -> bool:
+        return isinstance(factor, (int, builtins.float)) and factor > 0 and self.can_fuse()
+
+    def _then(self, method: str, *arguments: Any) -> "LazyLogits":
+        return LazyLogits(self.product, self.dtype, (*self.steps, (method, arguments)))
+
+    def __getattr__(self, name: str) -> Any:
+        # Compilers and copiers look for private names, which must not compute the logits.
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(real(self), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        return func(*real(args), **{name: real(value) for name, value in (kwargs or {}).items()})
+
+
+def _on_real_logits(name: str) -> Callable[..., Any]:
+    return lambda logits, *args: getattr(real(logits), name)(*real(args))
+
+
+# Python looks for operators on the class, past __getattr__.
+for _name in (
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "imul", "rtruediv", "itruediv"),
+    *("pow", "rpow", "ipow", "matmul", "rmatmul", "mod", "floordiv", "neg", "pos", "abs"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem", "len", "iter", "bool"),
+):
+    setattr(LazyLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))
+
+
+def real(value: Any) -> Any:
+    """`value` with real logits in place of lazy ones, also within a list or a tuple."""
+    if type(value) in (list, tuple):
+        return type(value)([real(item) for item in value])
+    if not isinstance(value, LazyLogits):
+        return value
+    call = value.product.call
+    if call.grad_enabled and _is_in_autograd_function():
+        # Autograd has taken the lazy logits for a constant, so their gradient would be lost.
+        raise RuntimeError(
+            "hf.patch: the model now hands its logits to an autograd.Function, which it did not "
+            "when it was patched. Call lk.hf.patch again, or lk.hf.unpatch."
+        )
+    if call.reason is None:
+        call.reason = (
+            "the model uses the logits outside its loss_function"
+            if call.fused
+            else "the model does more to its logits than scale, cap and pass them to loss_function"
+        )
+    return value.compute()
+
+
+def _is_in_autograd_function() -> bool:
+    """Its forward turns off both kinds of gradient, and torch.no_grad only one."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )

@@ -1,0 +1,94 @@
+"""The ids that a patched transformers model looks up."""
+
+import pytest
+import torch
+
+import logitkit as lk
+from tiny_models import (
+    NO_OTHER_WARNING,
+    assert_same_training,
+    batch_on,
+    examples,
+    one_warning,
+    patched,
+    tiny,
+)
+
+pytestmark = NO_OTHER_WARNING
+
+
+def test_bad_ids_are_named_as_the_caller_knows_them(device):
+    model, batch = patched(device=device), batch_on(device)
+    for name, words in ("input_ids", "resize_token_embeddings"), ("labels", "97 classes"):
+        bad = {**batch, name: batch[name].clone()}
+        bad[name][1, 2] = 97
+        with pytest.raises(lk.IndexError, match=rf"{name}\[1, 2\] is 97.*{words}") as caught:
+            model(**bad)
+        assert (caught.value.argument, caught.value.position) == (name, (1, 2))
+        assert model.lm_head(torch.zeros(3, 16, device=device)).shape == (3, 97)
+    assert_same_training(model, tiny(device=device), batch)
+
+
+def test_a_sequence_too_long_names_the_table_of_positions(device):
+    ids = examples(1, length=33)["input_ids"].to(device)
+    with pytest.raises(lk.IndexError, match=r"is 32, outside the 32 rows of transformer\.wpe"):
+        patched("gpt2", device)(ids)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_a_deferred_bad_id_gives_nan_and_raises_at_the_check(kind, device):
+    model, original, batch = patched(kind, device), tiny(kind, device), batch_on(device)
+    with lk.deferred_checks():
+        assert_same_training(model, original, batch)
+        lk.check()
+        batch["input_ids"][1, 0] = 97
+        loss = model(**batch).loss
+        loss.backward()
+    with pytest.raises(lk.IndexError, match=r"\[1, 0\] is 97"):
+        lk.check()
+    assert loss.isnan()
+
+
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_hooks_on_the_table_fire_and_the_ids_they_return_are_checked(afterwards):
+    def add_hooks(model):
+        table = model.get_input_embeddings()
+        table.register_forward_pre_hook(lambda _, args: args[0].where(args[0] != 500, 7))
+        table.register_forward_hook(lambda _, __, rows: 2 * rows)
+
+    model, original, batch = patched() if afterwards else tiny(), tiny(), examples(2)
+    add_hooks(model)
+    add_hooks(original)
+    if not afterwards:
+        lk.hf.patch(model)
+    batch["input_ids"][0, 1] = 500
+    assert model(**batch).logits is None
+    assert_same_training(model, original, batch)
+    with pytest.raises(lk.IndexError, match="is 501"):
+        model(batch["input_ids"] + 1 * (batch["input_ids"] == 500))
+
+
+def test_a_table_with_a_forward_of_its_own_is_not_checked():
+    class Hashed(torch.nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids % self.num_embeddings)
+
+    model, original, batch = tiny(), tiny(), examples(2)
+    for one in model, original:
+        one.set_input_embeddings(Hashed.from_pretrained(one.get_input_embeddings().weight))
+    assert not lk.hf.patch(model).checks_input_ids
+    assert_same_training(model, original, {**batch, "input_ids": batch["input_ids"] + 1000})
+
+
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_a_table_under_tensor_parallelism_runs_as_without_the_patch(lone_rank, afterwards):
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+
+    model = patched() if afterwards else tiny()
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    parallelize_module(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
+    if not afterwards:
+        with one_warning("DTensor"):
+            assert not lk.hf.patch(model).checks_input_ids
+    torch.testing.assert_close(model(**examples(2)).loss, tiny()(**examples(2)).loss)
