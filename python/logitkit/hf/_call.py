@@ -1,6 +1,7 @@
 """What the hooks of a patched model tell each other during one call."""
 
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ class Call:
         # Whether `head` is to return lazy logits. Compiled code checks a bool on each run, whereas
         # it keeps the answer to `head is None` from the run that compiled it.
         self.is_lazy = False
-        self.head: Module | None = None
+        self.head: Any = None
         self.hidden: Tensor | None = None  # The head's input, while it runs.
         self.fused = False  # Whether a loss has been computed from lazy logits.
         self.reason: str | None = None  # Why this call computes real logits.
@@ -40,11 +41,11 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_exporting()
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )
 
 
 # The compiler runs this function and does not trace it. In torch 2.11 it would trace it as True.
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()

@@ -29,7 +29,7 @@ class Loss:
         logits: Tensor | LazyLogits,
         labels: Tensor,
         vocab_size: int | None = None,
-        num_items_in_batch: Tensor | int | None = None,
+        num_items_in_batch: Any = None,  # A tensor, a number or None.
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **_: Any,

@@ -91,7 +91,7 @@ class Patch:
 
 # The compiler cannot trace a warning, so it runs this function while it compiles. That needs
 # constant arguments, so a patch is known by its key.
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_once(key: str, reason: str) -> None:
     if (key, reason) not in _warned:
         _warned.add((key, reason))

@@ -122,7 +122,7 @@ class _WriteToCopies(TorchDispatchMode):
     """Within it, an operation that would write to the model's tensors writes to a copy."""
 
     def __init__(self, model: Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.memory = {_memory(tensor) for tensor in (*model.parameters(), *model.buffers())}
 
     def __torch_dispatch__(
