@@ -1,5 +1,6 @@
 # Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
-.PHONY: help run test test-cpp test-python test-packages test-sanitizers test-large \
+.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-large \
+	test-release test-packages test-tsan crate-library \
 	test-portable test-aarch64 test-clang test-highway test-architectures build lint bench perplexity \
 	extension gpu-deps gpu-check tools clean
 .NOTPARALLEL:
@@ -11,6 +12,10 @@ HIGHWAY ?= build/newest-highway/include
 ifneq ($(shell command -v ccache),)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+# So that a new clone, with its own path and its own copy of nvcc, finds what another has compiled.
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= true
+export CCACHE_COMPILERCHECK ?= content
 endif
 
 # The nvcc that is installed, or else PyPI's, which goes beside the virtual environment's packages.
@@ -27,6 +32,8 @@ one_architecture = -DCMAKE_CUDA_ARCHITECTURES="$(CUDA_ARCH)"
 preset = cmake --preset $(1) --log-level=WARNING $(3) && \
 	cmake --build build/$(1) --parallel $(JOBS) $(if $(2),--target $(2))
 ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+# Lets the crate link what `make build` has compiled.
+with_library = LOGITKIT_LIB_DIR=$(CURDIR)/build/installed/lib
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
@@ -35,7 +42,7 @@ run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-packages test-sanitizers ## The tests that CI runs
+test: test-cpp test-python test-rust test-sanitizers ## The tests that CI runs
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release)
@@ -43,17 +50,29 @@ test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is
 test-python: build ## The Python tests
 	$(PYTHON_RUN) -m pytest -q
 
-test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBSan, then TSan
+test-rust: crate-library ## The crate's tests
+	cd rust && $(with_library) cargo test --quiet
+
+test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBSan
 	@scripts/need.sh libgtest-dev libgmock-dev
 	$(call preset,asan,logitkit_tests)
 	$(call ctest,asan)
+
+test-release: test-packages test-tsan test-architectures ## The next three, for a release
+
+test-packages: crate-library ## Install each package outside the checkout and use it
+	@scripts/need.sh gcc=gcc pkg-config=pkgconf
+	tests/packaging/run.sh build/release
+
+test-tsan: tools ## The C++ tests under TSan
+	@scripts/need.sh libgtest-dev libgmock-dev
 	$(call preset,tsan,logitkit_tests)
 	@# TSan cannot see how oneDNN's OpenMP threads synchronise.
 	OMP_NUM_THREADS=1 $(call ctest,tsan)
 
-test-packages: build ## Install each package outside the checkout and use it; the crate's tests
-	@scripts/need.sh gcc=gcc pkg-config=pkgconf cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt
-	tests/packaging/run.sh build/release
+test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that packages serve
+	cmake --preset architectures --log-level=WARNING $(with_cuda)
+	tests/packaging/architectures.sh build/architectures $(JOBS)
 
 test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's heavy tests; 10 GB
 	$(call preset,release,logitkit_large_tests)
@@ -79,10 +98,6 @@ test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest High
 	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
 	$(call ctest,highway)
 
-test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that packages serve
-	cmake --preset architectures --log-level=WARNING $(with_cuda)
-	tests/packaging/architectures.sh build/architectures $(JOBS)
-
 build/newest-highway/include/hwy/highway.h:
 	@command -v micromamba >/dev/null || \
 		{ echo "Install micromamba, or set HIGHWAY to the folder that holds hwy/." >&2; exit 2; }
@@ -93,9 +108,9 @@ build: tools .venv/installed $(if $(filter ON,$(CUDA)),$(NVCC)) ## Build everyth
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
 	$(call preset,release,,$(with_cuda) $(one_architecture))
 
-lint: build ## Formatters' checks, linters and the type checker
+lint: crate-library ## Formatters' checks, linters and the type checker
 	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
-	scripts/lint.sh
+	$(with_library) scripts/lint.sh
 
 bench: build ## Time logitkit beside its peers; ARGS="--help" lists the choices
 	$(PYTHON_RUN) benchmarks/run.py $(ARGS)
@@ -116,6 +131,10 @@ gpu-deps: .venv/installed ## Prepare gpu-deps/ for an offline gpu-check
 gpu-check: ## On a machine with a GPU: STEPS=tests, sanitizers or bench; the report goes to OUT=dir
 	$(or $(PYTHON),python3) scripts/gpu_check.py $(STEPS) $(if $(OUT),--out "$(OUT)") \
 		$(if $(REHEARSE),--rehearse)
+
+crate-library: build
+	@scripts/need.sh cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt
+	cmake --install build/release --prefix build/installed >/dev/null
 
 tools:
 	@scripts/need.sh g++=g++ cmake=cmake ninja=ninja-build libhwy-dev

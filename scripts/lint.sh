@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every formatter's check, linter and type checker. It needs the build in build/release.
+# Runs every formatter's check, linter and type checker. `make lint` prepares what it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,6 +9,12 @@ sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werr
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
 .venv/bin/mypy python/logitkit benchmarks examples scripts
+(
+  cd rust
+  cargo fmt --check
+  cargo clippy --quiet --all-targets -- -D warnings
+  RUSTDOCFLAGS="-D warnings" cargo doc --quiet
+)
 
 for function in $(grep -o '\blk_[a-z_]*(' include/logitkit/c_api.h | tr -d '('); do
   grep -rqw "$function" tests/stress || { echo "tests/stress/ never calls $function" >&2; exit 1; }
@@ -19,6 +25,4 @@ cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON
   -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \
   -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
 sources '*.c' | xargs -I FILE clang-tidy --quiet FILE -- -std=c11 -Iinclude
-sources '*.cpp' '*.cu' |
-  xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build/tidy 2>&1 |
-  { grep -v 'warnings\? generated' || true; }
+sources '*.cpp' '*.cu' | xargs .venv/bin/python scripts/tidy.py build/tidy

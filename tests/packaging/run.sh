@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs each package outside the checkout and runs a cross-entropy from it, then tests the crate.
+# Installs each package outside the checkout and runs a cross-entropy from it.
 # Usage: tests/packaging/run.sh BUILD_DIR, after BUILD_DIR has been built.
 #
 # The library is compiled once more, for the wheel. add_subdirectory and the crate's own build use
@@ -12,7 +12,7 @@ root=$(realpath "$here/../..")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-unset PYTHONPATH LD_LIBRARY_PATH LOGITKIT_LIB_DIR
+unset PYTHONPATH LD_LIBRARY_PATH LOGITKIT_LIB_DIR CCACHE_BASEDIR
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CARGO_TARGET_DIR=$work/target
 # Python's build would pick g++ and CMake c++, which ccache takes for two compilers.
@@ -85,16 +85,8 @@ step "CMake projects, through find_package"
 cmake_project cmake found -DCMAKE_PREFIX_PATH="$work/prefix"
 cmake_project c_only found-by-c -DCMAKE_PREFIX_PATH="$work/prefix"
 
-step "the crate's tests, lints and example"
-(
-  export LOGITKIT_LIB_DIR=$lib
-  rust_project "$root/rust"
-  cd "$root/rust"
-  quietly cargo fmt --check
-  quietly cargo clippy --offline --all-targets -- -D warnings
-  RUSTDOCFLAGS="-D warnings" quietly cargo doc --offline
-  cargo test --offline --quiet
-)
+step "the crate, on the installed library"
+LOGITKIT_LIB_DIR=$lib rust_project "$root/rust"
 
 step "an sdist, and from it a wheel, with the installed Highway hidden"
 python3 -m venv tools
