@@ -24,14 +24,14 @@ constexpr int64_t kMostSumBlocks = 256;
 constexpr int64_t kSumsPerThread = 4;
 
 // Blocks that a multiprocessor must hold. It sets a register budget that no kernel spills from.
-template <class T, bool kDense>
-constexpr int kResidentBlocks = kDense && sizeof(T) <= 4 ? 3 : 2;
+template <bool kDense>
+constexpr int kResidentBlocks = kDense ? 3 : 2;
 
 template <class T>
 using ArgsFor = CrossEntropyArgs<RealOf<T>>;
 
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
     short_rows(const __grid_constant__ ArgsFor<T> args) {
   const Problem& problem = args.problem;
   for_each_item(args.spans.rows, args.spans.team_size, [&](int64_t position, const Team& team) {
@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
   });
 }
 
-template <class T, bool kDense>
-constexpr int kMostStagedWarps = kResidentBlocks<T, kDense>* kBlockThreads / kWarp;
+template <bool kDense>
+constexpr int kMostStagedWarps = kResidentBlocks<kDense>* kBlockThreads / kWarp;
 
 // A warp takes a span. Shared memory holds the block's spans, and then the statistics of all the
 // row's spans.
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kMostStagedWarps<T, kDense>* kWarp, 1)
+__global__ void __launch_bounds__(kMostStagedWarps<kDense>* kWarp, 1)
     staged_rows(const __grid_constant__ ArgsFor<T> args) {
   Cluster::arrive();
   const Team warp = Team::of(kWarp);
@@ -91,7 +91,7 @@ std::optional<Grid> staged_grid(const Runtime& runtime, const Spans& spans) {
   const int64_t warps = ceil_div(spans.count, blocks);
   const size_t bytes =
       warps * kStagedPacks * kPackBytes + spans.count * sizeof(RowStats<RealOf<T>>);
-  if (warps > kMostStagedWarps<T, kDense> || bytes > static_cast<size_t>(limits.shared_bytes) ||
+  if (warps > kMostStagedWarps<kDense> || bytes > static_cast<size_t>(limits.shared_bytes) ||
       spans.rows * blocks > INT32_MAX) {
     return {};
   }
@@ -99,7 +99,7 @@ std::optional<Grid> staged_grid(const Runtime& runtime, const Spans& spans) {
 }
 
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
     scan_spans(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
 }
 
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
     finish_rows(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.rows, kWarp, [&](int64_t position, const Team& warp) {
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
 }
 
 template <class T, bool kDense>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kDense>)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
     gradient_spans(const __grid_constant__ ArgsFor<T> args) {
   const Spans& spans = args.spans;
   for_each_item(spans.items(), spans.team_size, [&](int64_t item, const Team& team) {
@@ -212,10 +212,10 @@ void launch_positions(Runtime& runtime, ArgsFor<T>& args) {
       problem.is_soft() || (problem.has_spread() && problem.weight.data != nullptr);
   if (problem.logits.class_stride == 1 && problem.classes_are_inner && !spreads_unevenly &&
       packs >= kFewestDensePacks) {
-    launch_rows<T, true>(runtime, args);
-  } else {
-    launch_rows<T, false>(runtime, args);
+    // float64's exponentials are slower than memory, so more loads in flight would not help it.
+    return launch_rows<T, sizeof(T) <= 4>(runtime, args);
   }
+  launch_rows<T, false>(runtime, args);
 }
 
 template <class T>

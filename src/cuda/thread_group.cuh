@@ -41,9 +41,16 @@ struct Histogram {
 
 // What the blocks of a group read from each other. A kernel's dynamic shared memory begins with it.
 struct GroupMemory {
-  uint4 posted;
+  alignas(16) unsigned char posted[16];  // This block's part of a reduction.
   Landing landing;
   Histogram histogram;
+
+  template <class T>
+  __device__ T& posted_as() {
+    static_assert(sizeof(T) <= sizeof posted);
+    void* const bytes = posted;
+    return *static_cast<T*>(bytes);
+  }
 };
 
 // The grid for `rows` rows of `size` elements. A kernel loops over the rows that its grid does not
@@ -86,7 +93,6 @@ struct ThreadGroup {
   // Every thread gets the result. `combine` is associative and commutative.
   template <class T, class Combine>
   __device__ T reduce(const T& value, const Combine& combine) const {
-    static_assert(sizeof(T) <= sizeof(GroupMemory::posted));
     __shared__ T of_warp[kWarp];
     const Team warp = Team::of(kWarp);
     const T own = warp.reduce(value, combine);
@@ -95,7 +101,7 @@ struct ThreadGroup {
     const int warps = static_cast<int>(blockDim.x) / kWarp;
     T all = Team::of(warps).reduce(of_warp[warp.lane % warps], combine);
     if (blocks > 1) {
-      T& posted = reinterpret_cast<T&>(memory().posted);
+      T& posted = memory().posted_as<T>();
       if (threadIdx.x == 0) posted = all;
       sync();
 #pragma unroll
@@ -132,7 +138,7 @@ struct ThreadGroup {
       total += of_warp[other];
     }
     if (blocks > 1) {
-      auto& posted = reinterpret_cast<uint64_t&>(memory().posted);
+      auto& posted = memory().posted_as<uint64_t>();
       if (threadIdx.x == 0) posted = total;
       sync();
 #pragma unroll

@@ -48,8 +48,6 @@ struct Block {
 struct Cluster {
   const std::function<void()>* thread;
   std::vector<Block> blocks;
-  int votes;
-  int counted_votes;
   std::string error;
 };
 
@@ -114,9 +112,7 @@ void run_block(bool backwards) {
   const auto count = static_cast<unsigned>(block.warps.size());
   block.is_running = true;
   for (bool waiting = true; waiting && cluster.error.empty(); backwards = !backwards) {
-    cluster.votes = 0;
     for (unsigned i = 0; i < count; ++i) run_warp(backwards ? count - 1 - i : i, backwards);
-    cluster.counted_votes = cluster.votes;
     waiting = false;
     for (Warp& warp : block.warps) {
       if (warp.exchanging != 0)
@@ -160,11 +156,9 @@ Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane) {
   return warp.lanes[own].result;
 }
 
-int barrier(bool vote) {
+void block_barrier() {
   own_warp().at_barrier |= 1U << lane();
-  cluster.votes += vote ? 1 : 0;
   Fiber::suspend();
-  return cluster.counted_votes;
 }
 
 void cluster_barrier() {

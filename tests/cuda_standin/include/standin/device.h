@@ -38,8 +38,7 @@ struct Exchanged {
 
 // Waits for the lanes in `mask`.
 Exchanged exchange(unsigned mask, uint64_t value, unsigned source_lane);
-// Waits for the block, and returns how many threads voted.
-int barrier(bool vote);
+void block_barrier();
 void cluster_barrier();
 extern unsigned cluster_blocks;
 uint4* dynamic_shared();
@@ -69,8 +68,7 @@ T atomic(T* address, const Update& update) {
 
 }  // namespace standin
 
-inline void __syncthreads() { standin::barrier(false); }
-inline int __syncthreads_count(int vote) { return standin::barrier(vote != 0); }
+inline void __syncthreads() { standin::block_barrier(); }
 inline void __syncwarp(unsigned mask = ~0U) { standin::exchange(mask, 0, standin::lane()); }
 inline void __threadfence() {}
 
