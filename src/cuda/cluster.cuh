@@ -66,11 +66,21 @@ struct Cluster {
   static __device__ int blocks() { return static_cast<int>(__clusterSizeInBlocks()); }
   static __device__ int rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
-  // The two halves of `sync`, for a thread that has work to do between them.
-  static __device__ void arrive() {
-    if (blocks() > 1) __cluster_barrier_arrive();
+  // Waits for every thread of the cluster, and makes their writes visible.
+  static __device__ void sync() {
+    if (blocks() == 1) return __syncthreads();
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
   }
-  static __device__ void wait() { blocks() > 1 ? __cluster_barrier_wait() : __syncthreads(); }
+
+  // A barrier in two halves that orders no memory, and so costs nothing if there is work between
+  // them. It tells a block that the others have started.
+  static __device__ void announce_start() {
+    if (blocks() > 1) __cluster_barrier_arrive_relaxed();
+  }
+  static __device__ void await_start() {
+    if (blocks() > 1) __cluster_barrier_wait();
+  }
 
   // The same place in another block's shared memory. That block must have started and must not have
   // ended, which takes a barrier before the first access and another after the last.
@@ -81,19 +91,14 @@ struct Cluster {
 #else
   static __device__ int blocks() { return 1; }
   static __device__ int rank() { return 0; }
-  static __device__ void arrive() {}
-  static __device__ void wait() { __syncthreads(); }
+  static __device__ void sync() { __syncthreads(); }
+  static __device__ void announce_start() {}
+  static __device__ void await_start() {}
   template <class T>
   static __device__ T* in_block(T* own, int /*rank*/) {
     return own;
   }
 #endif
-
-  // Waits for every thread of the cluster, and makes their writes visible.
-  static __device__ void sync() {
-    arrive();
-    wait();
-  }
 
   // This cluster's number in the grid, and how many there are.
   static __device__ int64_t index() { return blockIdx.x / blocks(); }

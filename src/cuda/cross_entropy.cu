@@ -55,7 +55,7 @@ constexpr int kMostStagedWarps = kResidentBlocks<kDense>* kBlockThreads / kWarp;
 template <class T, bool kDense>
 __global__ void __launch_bounds__(kMostStagedWarps<kDense>* kWarp, 1)
     staged_rows(const __grid_constant__ ArgsFor<T> args) {
-  Cluster::arrive();
+  Cluster::announce_start();
   const Team warp = Team::of(kWarp);
   const Steps<T, kDense> steps(args, Cluster::index());
   const int span = Cluster::thread() / kWarp;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMostStagedWarps<kDense>* kWarp, 1)
   staged.wait();
   const auto own = has_span ? steps.scan(staged, warp, span) : RowStats<RealOf<T>>{};
 
-  Cluster::wait();  // Every block has started.
+  Cluster::await_start();
   if (has_span && warp.lane < Cluster::blocks()) Cluster::in_block(parts, warp.lane)[span] = own;
   Cluster::sync();
   if (!has_span) return;

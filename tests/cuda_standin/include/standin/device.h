@@ -76,6 +76,7 @@ inline unsigned __clusterSizeInBlocks() { return standin::cluster_blocks; }
 inline unsigned __clusterRelativeBlockRank() { return blockIdx.x % standin::cluster_blocks; }
 // Here a wait lasts until all threads wait, which is later than until all have arrived.
 inline void __cluster_barrier_arrive() {}
+inline void __cluster_barrier_arrive_relaxed() {}
 inline void __cluster_barrier_wait() { standin::cluster_barrier(); }
 inline void* __cluster_map_shared_rank(const void* own, unsigned rank) {
   return standin::in_block(own, rank);
