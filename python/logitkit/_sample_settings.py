@@ -208,6 +208,8 @@ def _entries(op: str, biases: Any, flags: bool) -> tuple[list[int], list[float]]
 
 
 def _bias_id(op: str, key: Any, flags: bool) -> int:
+    if type(key) is int and 0 <= key < 1 << 63:
+        return key
     if isinstance(key, str):  # JSON has no other keys.
         try:
             key = int(key)
