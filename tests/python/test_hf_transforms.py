@@ -32,6 +32,15 @@ def test_compiles_whole(device):
         model(**batch)
 
 
+def test_a_compiled_call_without_gradients_is_fused():
+    torch.compiler.reset()
+    model = torch.compile(patched("gemma2"), fullgraph=True, backend="eager")
+    with torch.no_grad():
+        output = model(**examples(2), use_cache=False)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, tiny("gemma2")(**examples(2)).loss)
+
+
 def test_each_mode_gets_its_own_logits_across_a_graph_break():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}  # It breaks the graph.
     model, original, batch = tiny(rope_parameters=rope), tiny(rope_parameters=rope), examples(2)

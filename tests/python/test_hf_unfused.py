@@ -141,6 +141,13 @@ def capped(model, hidden, loss):
     return loss((2 * torch.tanh(model.lm_head(hidden) / 8)).float().to(hidden.device).contiguous())
 
 
+def scaled_in_place(model, hidden, loss):
+    logits = same = model.lm_head(hidden)
+    logits *= logits.ndim
+    logits /= 8
+    return loss(same)
+
+
 def clamped(model, hidden, loss):
     return loss(model.lm_head(hidden).clamp(max=2))
 
@@ -155,6 +162,12 @@ def capped_twice(model, hidden, loss):
 
 def learned_scale(model, hidden, loss):
     return loss(model.lm_head(hidden) * model.model.norm.weight[0])
+
+
+def learned_scale_in_place(model, hidden, loss):
+    logits = model.lm_head(hidden)
+    logits /= 1 + model.model.norm.weight[0]
+    return loss(logits)
 
 
 def masked_in_place(model, hidden, loss):
@@ -177,6 +190,10 @@ def first_used_without_grad(model, hidden, loss):
 
 def checkpointed(model, hidden, loss):
     return loss(torch.utils.checkpoint.checkpoint(model.lm_head, hidden, use_reentrant=True))
+
+
+def checkpointed_with_the_loss(model, hidden, loss):
+    return torch.utils.checkpoint.checkpoint(plain, model, hidden, loss, use_reentrant=False)
 
 
 def past_the_head(model, hidden, loss):
@@ -204,7 +221,7 @@ def assert_same_backward(model, original):
 
 
 @pytest.mark.parametrize("patch_afterwards", [False, True])
-@pytest.mark.parametrize("finish", [twice, capped])
+@pytest.mark.parametrize("finish", [twice, capped, scaled_in_place])
 def test_scaled_capped_and_repeated_heads_are_fused(finish, patch_afterwards):
     model, original = custom(finish, patch_afterwards)
     if patch_afterwards:
@@ -220,10 +237,12 @@ def test_scaled_capped_and_repeated_heads_are_fused(finish, patch_afterwards):
         (negated, "more to its logits"),
         (capped_twice, "more to its logits"),
         (learned_scale, "more to its logits"),
+        (learned_scale_in_place, "more to its logits"),
         (masked_in_place, "more to its logits"),
         (first_used_without_grad, "more to its logits"),
         (z_loss, "outside its loss_function"),
         (checkpointed, "gradients on or off"),
+        (checkpointed_with_the_loss, "checkpoints its head"),
         (past_the_head, "does not hand its head's output"),
     ],
 )
@@ -256,23 +275,80 @@ class Square(torch.autograd.Function):
         return 2 * upstream * logits / logits.numel()
 
 
-def test_an_autograd_function_never_loses_its_gradient():
-    def finish(model, hidden, loss):
-        logits = model.lm_head(hidden)
-        return loss(logits) + Square.apply(logits)
+def squared(model, hidden, loss):
+    logits = model.lm_head(hidden)
+    return loss(logits) + Square.apply(logits)
 
+
+def reentrant_loss(model, hidden, loss):
+    return torch.utils.checkpoint.checkpoint(loss, model.lm_head(hidden), use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    ("finish", "reason"),
+    [(squared, "outside its loss_function"), (reentrant_loss, "more to its logits")],
+)
+def test_an_autograd_function_never_loses_its_gradient(finish, reason):
     model, original = custom(finish, patch_afterwards=False)
-    with pytest.raises(RuntimeError, match=r"Call lk\.hf\.patch again"):
+    with pytest.raises(RuntimeError, match=r"hands its logits to an autograd\.Function"):
         model(**examples(2))
-    with one_warning("outside its loss_function"):
+    with one_warning(reason):
         lk.hf.patch(model)
     assert_same_backward(model, original)
+
+
+def test_stored_logits_never_come_from_later_weights():
+    def finish(model, hidden, loss):
+        model.stored = model.lm_head(hidden)
+        return loss(model.stored)
+
+    model, original = custom(finish, patch_afterwards=False)
+    model(**examples(2))
+    with pytest.raises(RuntimeError, match="keeps its logits beyond the call"):
+        model.stored.std()
+    with one_warning("stores its logits"):
+        lk.hf.patch(model)
+    assert_same_backward(model, original)
+    model.lm_head.weight.data.zero_()
+    torch.testing.assert_close(model.stored, original.stored)
+
+
+class Wrapping(transformers.LlamaForCausalLM):
+    """Its `pack` makes the output from the loss and the logits."""
+
+    def forward(self, input_ids, labels, **_):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        return self.pack(self.loss_function(logits, labels, 97), logits)
+
+
+def test_logits_within_another_object_are_real():
+    model = Wrapping(tiny().config)
+    model.pack = lambda loss, logits: {"loss": loss, "more": {"logits": logits}}
+    expected = model(**examples(2))
+    with one_warning("within another object"):
+        lk.hf.patch(model)
+    torch.testing.assert_close(model(**examples(2)), expected)
+
+
+def test_a_fused_output_keeps_its_type_and_its_attributes():
+    def noted(loss, logits):
+        output = transformers.modeling_outputs.CausalLMOutput(loss, logits)
+        output.note = 3
+        return output
+
+    model = Wrapping(tiny().config)
+    model.pack = lambda loss, logits: {"loss": loss, "logits": logits}
+    assert lk.hf.patch(model).fused and model(**examples(2)).keys() == {"loss"}
+    model.pack = noted
+    output = model(**examples(2))
+    assert output.logits is None and output.note == 3
 
 
 def test_a_model_that_asks_for_the_type_of_its_logits_gets_real_ones():
     def finish(model, hidden, loss):
         logits = model.lm_head(hidden)
-        return loss(logits / 2 if torch.is_tensor(logits) else logits)
+        return loss(logits / 2 if model.lm_head.training and torch.is_tensor(logits) else logits)
 
     model, original = custom(finish, patch_afterwards=True)
     with one_warning("to be a tensor"):

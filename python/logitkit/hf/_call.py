@@ -15,6 +15,7 @@ class Call:
     def __init__(self, model: Module) -> None:
         self.model = model
         self.grad_enabled = torch.is_grad_enabled()
+        self.saved_tensor_hooks = saved_tensor_hooks()
         # Whether `head` is to return lazy logits. Compiled code checks a bool on each run, whereas
         # it keeps the answer to `head is None` from the run that compiled it.
         self.is_lazy = False
@@ -22,6 +23,7 @@ class Call:
         self.hidden: Tensor | None = None  # The head's input, while it runs.
         self.fused = False  # Whether a loss has been computed from lazy logits.
         self.reason: str | None = None  # Why this call computes real logits.
+        self.has_ended = False
 
 
 class _Running(threading.local):
@@ -33,6 +35,13 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost hooks on tensors saved for backward, such as a checkpoint's, or None."""
+    if torch.compiler.is_compiling():
+        return None
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def is_transformed() -> bool:

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.nn.modules import module as every_module
 
 from logitkit._torch.tensors import PLAIN_TYPES
-from logitkit.hf._call import running
+from logitkit.hf._call import running, saved_tensor_hooks
 from logitkit.hf._lazy import LazyLogits, Product
 
 
@@ -58,6 +58,9 @@ def before_head(head: Module, args: tuple[Tensor, ...]) -> Tensor | None:
         call.reason = "the head's input is not a plain tensor of hidden states"
     elif torch.is_grad_enabled() != call.grad_enabled:
         call.reason = "the model turns gradients on or off for its head"
+    elif saved_tensor_hooks() not in (None, call.saved_tensor_hooks):
+        # Backward would run the head again after this call has ended, and so on real logits.
+        call.reason = "the model checkpoints its head, or hooks the tensors that it saves"
     else:
         call.hidden = args[0].clone()  # The model may change its own in place after the head.
         return args[0][:0]

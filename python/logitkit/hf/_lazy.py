@@ -45,7 +45,12 @@ class LazyLogits:
 
     def can_fuse(self) -> bool:
         """Whether a step or a loss that follows now can be merged with the head."""
-        return self.computed is None and torch.is_grad_enabled() == self.product.call.grad_enabled
+        return (
+            self.computed is None
+            and torch.is_grad_enabled() == self.product.call.grad_enabled
+            # This is for the probe, which runs without gradients, as an autograd.Function does.
+            and (torch.compiler.is_compiling() or not _is_in_autograd_function())
+        )
 
     def scale_and_cap(self) -> tuple[float, float | None]:
         """The steps as scale * x, or as cap * tanh(scale * x / cap) if one of them is a tanh."""
@@ -79,6 +84,11 @@ class LazyLogits:
     def device(self) -> torch.device:
         return self.product.hidden.device
 
+    def dim(self) -> int:
+        return len(self.shape)
+
+    ndim = property(dim)
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
@@ -89,6 +99,12 @@ class LazyLogits:
 
     def __truediv__(self, other: Any) -> Any:
         return self._then("div", other) if self._can_scale(other) else real(self) / real(other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._scale_in_place("mul", other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._scale_in_place("div", other)
 
     def tanh(self) -> Any:
         is_first = self.can_fuse() and self.scale_and_cap()[1] is None
@@ -110,6 +126,12 @@ class LazyLogits:
 
     def _can_scale(self, factor: Any) -> bool:
         return isinstance(factor, (int, builtins.float)) and factor > 0 and self.can_fuse()
+
+    def _scale_in_place(self, method: str, factor: Any) -> Any:
+        if not self._can_scale(factor):
+            return getattr(real(self), f"{method}_")(real(factor))
+        self.steps = (*self.steps, (method, (factor,)))
+        return self
 
     def _then(self, method: str, *arguments: Any) -> "LazyLogits":
         return LazyLogits(self.product, self.dtype, (*self.steps, (method, arguments)))
@@ -135,7 +157,7 @@ def _on_real_logits(name: str) -> Callable[..., Any]:
 
 # Python looks for operators on the class, past __getattr__.
 for _name in (
-    *("add", "radd", "iadd", "sub", "rsub", "isub", "imul", "rtruediv", "itruediv"),
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "rtruediv"),
     *("pow", "rpow", "ipow", "matmul", "rmatmul", "mod", "floordiv", "neg", "pos", "abs"),
     *("eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem", "len", "iter", "bool"),
 ):
@@ -151,10 +173,10 @@ def real(value: Any) -> Any:
     call = value.product.call
     if call.grad_enabled and _is_in_autograd_function():
         # Autograd has taken the lazy logits for a constant, so their gradient would be lost.
-        raise RuntimeError(
-            "hf.patch: the model now hands its logits to an autograd.Function, which it did not "
-            "when it was patched. Call lk.hf.patch again, or lk.hf.unpatch."
-        )
+        raise _needs_real_logits("hands its logits to an autograd.Function")
+    if call.has_ended and value.computed is None:
+        # The head's weight may have changed since.
+        raise _needs_real_logits("keeps its logits beyond the call")
     if call.reason is None:
         call.reason = (
             "the model uses the logits outside its loss_function"
@@ -162,6 +184,13 @@ def real(value: Any) -> Any:
             else "the model does more to its logits than scale, cap and pass them to loss_function"
         )
     return value.compute()
+
+
+def _needs_real_logits(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"hf.patch: the model {action}, which it did not do when it was patched. "
+        'Call lk.hf.patch(model, logits="always"), or lk.hf.unpatch(model).'
+    )
 
 
 def _is_in_autograd_function() -> bool:

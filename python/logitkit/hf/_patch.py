@@ -80,7 +80,8 @@ class Patch:
             # If a hooked wrapper made this call, its own hook has nothing left to do.
             if running.calls and running.calls[-1].head is call.head:
                 running.calls[-1].is_lazy = False
-            output = _without_lazy_logits(call, output)
+            output = without_lazy_logits(call, output)
+        call.has_ended = True
         if call.reason is not None:
             self.warn(call.reason)
         return output
@@ -98,7 +99,7 @@ def _warn_once(key: str, reason: str) -> None:
         warnings.warn(f"hf.patch: the loss is not fused, because {reason}.", stacklevel=4)
 
 
-def _without_lazy_logits(call: Call, output: Any) -> Any:
+def without_lazy_logits(call: Call, output: Any) -> Any:
     """Leaves the logits out if only the loss has used them, and otherwise makes them real."""
     if call.reason is None and not call.fused:
         call.reason = NO_LOSS_CALL
@@ -106,4 +107,8 @@ def _without_lazy_logits(call: Call, output: Any) -> Any:
         return real(output)
     drops = call.reason is None and isinstance(output.get("logits"), LazyLogits)
     fields = {name: real(value) for name, value in output.items() if name != "logits" or not drops}
-    return type(output)(**fields)
+    result = type(output)(**fields)
+    if not is_compiling():  # The compiler of torch 2.11 cannot list an output's attributes.
+        for name in getattr(output, "__dict__", {}).keys() - output.keys():
+            setattr(result, name, real(getattr(output, name)))
+    return result

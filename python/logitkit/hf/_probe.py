@@ -7,6 +7,7 @@ report: each real call notes its own.
 
 import copy
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ from transformers import PretrainedConfig
 
 from logitkit.hf import _head
 from logitkit.hf._call import Call, running
-from logitkit.hf._lazy import LazyLogits
-from logitkit.hf._patch import NO_LOSS_CALL
+from logitkit.hf._lazy import LazyLogits, real
+from logitkit.hf._patch import without_lazy_logits
 
 _TOKENS = 2
 
@@ -30,45 +31,45 @@ class Finding(NamedTuple):
     cap: float | None = None
 
 
-class _Trial(NamedTuple):
-    reason: str | None
-    logits: list[Any]  # What each call of the loss function was given.
-    loss: Tensor  # The model's loss, if that function returns 0.
-
-
 def probe(model: Any, training: bool) -> Finding:
     """For a model whose head has no obstacle."""
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # What the twin says it does to itself is not true of `model`.
     try:
         with torch.no_grad():
-            lazy = _trial(model, training, is_lazy=True)
-            if lazy.reason is not None:
-                return Finding(lazy.reason)
-            plain = _trial(model, training, is_lazy=False)
+            finding, ours = _trial(model, training, is_lazy=True)
+            if finding.reason is not None:
+                return finding
             # Lazy logits cannot notice a test of their type, so the two results are compared.
-            ours = [*(one.compute() for one in lazy.logits), lazy.loss]
-            theirs = [*plain.logits, plain.loss]
+            _, theirs = _trial(model, training, is_lazy=False)
             if len(ours) != len(theirs) or not all(map(_is_close, ours, theirs)):
                 return Finding("the model's code needs its logits to be a tensor")
     except Exception as error:
         return Finding(f"the model failed on a probe of {_TOKENS} tokens: {error!r}")
     finally:
         logging.disable(disabled)
-    return Finding(None, *lazy.logits[0].scale_and_cap())
+    return finding
 
 
-def _trial(model: Any, training: bool, is_lazy: bool) -> _Trial:
+def _trial(model: Any, training: bool, is_lazy: bool) -> tuple[Finding, list[Tensor]]:
+    """Also returns the logits of each call of a loss function that gives 0, and then the loss."""
     twin = _twin(model, {})
-    call, seen = Call(twin), []
+    call, seen, findings = Call(twin), [], []
 
     def record(logits: Any, *_: Any, **__: Any) -> Tensor:
-        if not is_lazy or isinstance(logits, LazyLogits):
-            call.fused = True
-            seen.append(logits)
+        if isinstance(logits, LazyLogits) and logits.can_fuse():
+            logits.product.call.fused = True
+            findings.append(Finding(None, *logits.scale_and_cap()))
+            seen.append(copy.copy(logits).compute())  # The original can still be fused.
+        elif isinstance(logits, LazyLogits) or not is_lazy:
+            seen.append(real(logits))
         return torch.zeros((), device=logits.device)
 
-    twin.training, twin.loss_function = training, record
+    # The backbone never sees the logits. In training mode it may draw from Python's generator.
+    backbone = set(twin.base_model.modules()) - {twin}
+    for module in twin.modules():
+        module.training = training and module not in backbone
+    twin.loss_function = record
     head = twin.get_output_embeddings()
     if is_lazy:
         call.is_lazy, call.head = True, head
@@ -79,10 +80,22 @@ def _trial(model: Any, training: bool, is_lazy: bool) -> _Trial:
     running.calls.append(call)
     try:
         with torch.random.fork_rng([ids.device] if ids.is_cuda else []), _WriteToCopies(model):
-            loss = twin(input_ids=ids, labels=ids, return_dict=True, use_cache=False).loss
+            output = twin(input_ids=ids, labels=ids, return_dict=True, use_cache=False)
     finally:
         running.calls.pop()
-    return _Trial(call.reason or (None if seen else NO_LOSS_CALL), seen, loss)
+    output = without_lazy_logits(call, output)
+    # Lazy logits refer to their call, so it stays alive if the twin or its output holds any.
+    reason, weak_call = call.reason, weakref.ref(call)
+    del call
+    if reason is None and weak_call() is not None:
+        reason = "the model stores its logits, or returns them within another object"
+    return findings[0] if reason is None else Finding(reason), [*seen, _loss_in(output)]
+
+
+def _loss_in(output: Any) -> Any:
+    if isinstance(output, (list, tuple)):
+        return output[0]
+    return output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
 
 
 def _is_close(ours: Tensor, theirs: Tensor) -> bool:
@@ -90,7 +103,7 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _twin(value: Any, copies: dict[int, Any]) -> Any:
-    """A copy that shares only the tensors' memory. Its modules are in eval mode, without hooks."""
+    """A copy that shares only the tensors' memory. Its modules have no hooks."""
     if id(value) in copies:
         return copies[id(value)]
     if isinstance(value, Module):
@@ -101,7 +114,6 @@ def _twin(value: Any, copies: dict[int, Any]) -> Any:
                 vars(twin)[name] = blank[name]
             elif name not in ("forward", "_compiled_call_impl"):  # These would run the original.
                 vars(twin)[name] = _twin(attribute, copies)
-        twin.training = False
         return twin
     if isinstance(value, PretrainedConfig):
         config = copies[id(value)] = copy.deepcopy(value)
