@@ -244,17 +244,27 @@ TEST_P(FusedHead, RefusesBadArguments) {
 TEST_P(FusedHead, UsesTheBuiltInProviderOrSaysThatThereIsNone) {
   linear = {};
   const auto call = [&](DType dtype) {
-    return run(floats({1, 2}, {2, 1}, dtype), floats({0, 0}, {2, 1}, dtype), ids({0, 1}, {2}),
+    return run(floats({1, 2}, {2, 1}, dtype), floats({1, -1}, {2, 1}, dtype), ids({0, 1}, {2}),
                kSum);
   };
   if (!has_builtin_matmul(device().type)) {
     EXPECT_THAT(message_of<DeviceError>([&] { call(DType::kFloat32); }),
-                HasSubstr("pass a Matmul"));
+                HasSubstr("was missing when logitkit was built, or is now. Install it, or pass a "
+                          "Matmul."));
     return;
   }
-  EXPECT_TRUE(all_close(call(DType::kFloat32).weight_grad, {0.5, -0.5}));
+  // The logits are (1, -1) and (2, -2), so the results depend on each of the three products.
+  // `first` and `second` are the probabilities that the two tokens give to the wrong class.
+  const double first = 1 / (1 + std::exp(2));
+  const double second = 1 / (1 + std::exp(-4));
+  const Result result = call(DType::kFloat32);
+  EXPECT_TRUE(all_close(result.loss, {-std::log(1 - first) - std::log(1 - second)}));
+  EXPECT_TRUE(all_close(result.input_grad, {-2 * first, 2 * second}));
+  EXPECT_TRUE(all_close(result.weight_grad, {2 * second - first, first - 2 * second}));
   if (on_cuda()) return;
-  EXPECT_THAT(message_of<TypeError>([&] { call(DType::kFloat64); }), HasSubstr("float64"));
+  EXPECT_EQ(message_of<TypeError>([&] { call(DType::kFloat64); }),
+            "linear_cross_entropy_with_grad: input is float64, but the provider of products cannot "
+            "multiply float64. Pass a Matmul that can.");
 }
 
 #if LOGITKIT_WITH_CUDA
