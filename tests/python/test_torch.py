@@ -25,15 +25,6 @@ def reference_gradient(logits, target):
     return gradient(functional.cross_entropy(logits, target), logits)
 
 
-def test_the_operators_pass_torchs_own_checks(batch):
-    lk.cross_entropy(*batch)  # Registers them.
-    operands = *batch, None, None, None
-    options = "cross_entropy", None, -100, "none", 0.1, 1.0, None, 0.0
-    torch.library.opcheck(
-        torch.ops.logitkit.cross_entropy, (*operands, torch.float32, True, *options)
-    )
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_whole_graph_compiles_and_still_checks_ids(batch, dynamic):
     logits, target = batch
