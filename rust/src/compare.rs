@@ -10,9 +10,9 @@ use crate::{Context, Element, Result, View};
 pub enum CompareRule {
     /// Every |actual - golden| is at most atol + rtol * |golden|.
     #[default]
-    Close = 0,
+    Close = ffi::COMPARE_CLOSE as isize,
     /// CANN Bench's limits on MERE and MARE, which correct values near 0 fail.
-    Cann = 1,
+    Cann = ffi::COMPARE_CANN as isize,
 }
 
 /// End a literal with `..Default::default()`: fields may be added.

@@ -8,12 +8,12 @@ use crate::{Context, Element, Float, Result, Tensor, View};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reduction {
     /// One for each position.
-    None = 0,
+    None = ffi::REDUCTION_NONE as isize,
     /// Divided by the counted targets' total weight, or for probabilities by the positions.
     #[default]
-    Mean = 1,
+    Mean = ffi::REDUCTION_MEAN as isize,
     /// Summed.
-    Sum = 2,
+    Sum = ffi::REDUCTION_SUM as isize,
 }
 
 /// The defaults are PyTorch's. End a literal with `..Default::default()`: fields may be added.

@@ -55,18 +55,18 @@ half!(
 );
 
 macro_rules! elements {
-    ($($name:ty = $dtype:literal $(: $kind:ident)?),*) => {$(
+    ($($name:ty = $dtype:ident $(: $kind:ident)?),*) => {$(
         impl sealed::Sealed for $name {
-            const DTYPE: i32 = $dtype;
+            const DTYPE: i32 = crate::ffi::$dtype;
         }
         impl Element for $name {}
         $(impl $kind for $name {})?
     )*};
 }
 
-elements!(bool = 0: Mask, F16 = 9, Bf16 = 10, f32 = 11, f64 = 12);
-elements!(i8 = 1: Id, u8 = 2: Id, i16 = 3: Id, u16 = 4: Id);
-elements!(i32 = 5: Id, u32 = 6: Id, i64 = 7: Id, u64 = 8: Id);
+elements!(bool = BOOL: Mask, F16 = FLOAT16, Bf16 = BFLOAT16, f32 = FLOAT32, f64 = FLOAT64);
+elements!(i8 = INT8: Id, u8 = UINT8: Id, i16 = INT16: Id, u16 = UINT16: Id);
+elements!(i32 = INT32: Id, u32 = UINT32: Id, i64 = INT64: Id, u64 = UINT64: Id);
 
 impl Mask for u8 {}
 

@@ -117,12 +117,12 @@ pub(crate) unsafe fn owned(text: *const c_char) -> String {
 /// Call it on the thread that got `status`, before any other call.
 pub(crate) fn check(status: ffi::Status) -> Result<()> {
     let kind = match status {
-        0 => return Ok(()),
-        1 => ErrorKind::Index,
-        2 => ErrorKind::Type,
-        3 => ErrorKind::Value,
-        4 => ErrorKind::Device,
-        5 => ErrorKind::OutOfMemory,
+        ffi::OK => return Ok(()),
+        ffi::INDEX_ERROR => ErrorKind::Index,
+        ffi::TYPE_ERROR => ErrorKind::Type,
+        ffi::VALUE_ERROR => ErrorKind::Value,
+        ffi::DEVICE_ERROR => ErrorKind::Device,
+        ffi::OUT_OF_MEMORY => ErrorKind::OutOfMemory,
         _ => ErrorKind::System,
     };
     // SAFETY: the description lasts until this thread's next failure, none of its strings is null,
@@ -138,10 +138,10 @@ pub(crate) fn check(status: ffi::Status) -> Result<()> {
                 .map(|axis| *error.position.add(axis) as usize)
                 .collect(),
             value: match error.value_kind {
-                1 => Some(ErrorValue::Integer(error.value.integer.into())),
-                2 => Some(ErrorValue::Integer(error.value.unsigned.into())),
-                3 => Some(ErrorValue::Number(error.value.number)),
-                4 => Some(ErrorValue::Text(owned(error.value.text))),
+                ffi::INTEGER => Some(ErrorValue::Integer(error.value.integer.into())),
+                ffi::UNSIGNED => Some(ErrorValue::Integer(error.value.unsigned_integer.into())),
+                ffi::NUMBER => Some(ErrorValue::Number(error.value.number)),
+                ffi::TEXT => Some(ErrorValue::Text(owned(error.value.text))),
                 _ => None,
             },
             bound: error.bound.try_into().ok(),

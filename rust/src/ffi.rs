@@ -1,4 +1,5 @@
-//! The part of include/logitkit/c_api.h that this crate uses.
+//! The part of include/logitkit/c_api.h that this crate uses. The test
+//! tests/python/test_rust_ffi.py holds every constant, struct and function here to that header.
 //!
 //! A pointer is a reference here wherever it can be, so the compiler checks that it lasts. What it
 //! cannot check, and each `unsafe` call relies on, is that a view stays within its slice and has
@@ -9,14 +10,60 @@ use std::marker::PhantomData;
 use std::mem::{size_of, MaybeUninit};
 
 pub const MAX_RANK: usize = 8;
+pub const NO_DIM: i32 = i32::MIN;
+
+pub const OK: i32 = 0;
+pub const INDEX_ERROR: i32 = 1;
+pub const TYPE_ERROR: i32 = 2;
+pub const VALUE_ERROR: i32 = 3;
+pub const DEVICE_ERROR: i32 = 4;
+pub const OUT_OF_MEMORY: i32 = 5;
+
+pub const INTEGER: i32 = 1;
+pub const UNSIGNED: i32 = 2;
+pub const NUMBER: i32 = 3;
+pub const TEXT: i32 = 4;
+
+pub const BOOL: i32 = 0;
+pub const INT8: i32 = 1;
+pub const UINT8: i32 = 2;
+pub const INT16: i32 = 3;
+pub const UINT16: i32 = 4;
+pub const INT32: i32 = 5;
+pub const UINT32: i32 = 6;
+pub const INT64: i32 = 7;
+pub const UINT64: i32 = 8;
+pub const FLOAT16: i32 = 9;
+pub const BFLOAT16: i32 = 10;
+pub const FLOAT32: i32 = 11;
+pub const FLOAT64: i32 = 12;
+
+pub const CPU: i32 = 0;
+
+pub const REDUCTION_NONE: i32 = 0;
+pub const REDUCTION_MEAN: i32 = 1;
+pub const REDUCTION_SUM: i32 = 2;
+
+pub const SAMPLE_OK: i32 = 0;
+pub const SAMPLE_NAN: i32 = 1;
+pub const SAMPLE_INFINITY: i32 = 2;
+pub const SAMPLE_BAD_SETTING: i32 = 3;
+pub const SAMPLE_BAD_ID: i32 = 4;
+pub const SAMPLE_ALL_MASKED: i32 = 5;
+
+pub const ON_INVALID_RAISE: i32 = 0;
+pub const ON_INVALID_FLAG: i32 = 1;
+
+pub const COMPARE_CLOSE: i32 = 0;
+pub const COMPARE_CANN: i32 = 1;
 
 pub type Status = i32;
 pub type Context = *mut c_void;
 pub type Sampler = *mut c_void;
 
-/// `LK_NO_DIM` for `None`. That number given outright stays an axis out of range.
+/// `NO_DIM` for `None`. That number given outright stays an axis out of range.
 pub fn dim(dim: Option<i32>) -> i32 {
-    dim.map_or(i32::MIN, |dim| dim.max(i32::MIN + 1))
+    dim.map_or(NO_DIM, |dim| dim.max(NO_DIM + 1))
 }
 
 #[repr(C)]
@@ -35,9 +82,15 @@ pub struct Error {
 #[repr(C)]
 pub union ErrorValue {
     pub integer: i64,
-    pub unsigned: u64,
+    pub unsigned_integer: u64,
     pub number: f64,
     pub text: *const c_char,
+}
+
+#[repr(C)]
+pub struct Device {
+    pub r#type: i32,
+    pub index: i32,
 }
 
 #[repr(C)]
@@ -47,7 +100,7 @@ pub struct View<'a, Data> {
     pub rank: i32,
     pub shape: *const i64,
     pub strides: *const i64,
-    pub device: [i32; 2],
+    pub device: Device,
     pub borrow: PhantomData<&'a ()>,
 }
 

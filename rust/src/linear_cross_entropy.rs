@@ -12,7 +12,7 @@ use crate::{
 /// methods fail with [`ErrorKind::Device`](crate::ErrorKind::Device).
 pub fn has_builtin_matmul() -> bool {
     // SAFETY: it takes no pointer.
-    unsafe { ffi::lk_has_builtin_matmul(0) }
+    unsafe { ffi::lk_has_builtin_matmul(ffi::CPU) }
 }
 
 /// A model's last layer.

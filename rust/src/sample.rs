@@ -187,9 +187,9 @@ impl<'a> Request<'a> {
 pub enum OnInvalid {
     /// The call fails.
     #[default]
-    Raise = 0,
+    Raise = ffi::ON_INVALID_RAISE as isize,
     /// It gets the token -1 and a status, and the other rows are sampled as usual.
-    Flag = 1,
+    Flag = ffi::ON_INVALID_FLAG as isize,
 }
 
 /// Why a row got no token.
@@ -232,16 +232,6 @@ impl Samples {
         top: usize,
         call: impl FnOnce(&ffi::SampleOutputs) -> Result<()>,
     ) -> Result<Self> {
-        use SampleStatus as S;
-        const STATUSES: [S; 6] = [
-            S::Ok,
-            S::NaN,
-            S::Infinity,
-            S::BadSetting,
-            S::BadId,
-            S::AllMasked,
-        ];
-
         let (rows, lists) = (logits.shape_with(-1, &[]), logits.shape_with(-1, &[top]));
         let (mut tokens, mut logprobs) = (Tensor::zeros(&rows)?, Tensor::zeros(&rows)?);
         let (mut top_ids, mut top_logprobs) = (Tensor::zeros(&lists)?, Tensor::zeros(&lists)?);
@@ -257,7 +247,15 @@ impl Samples {
         let status = status
             .data()
             .iter()
-            .map(|&number| STATUSES[number as usize])
+            .map(|&number| match number {
+                ffi::SAMPLE_OK => SampleStatus::Ok,
+                ffi::SAMPLE_NAN => SampleStatus::NaN,
+                ffi::SAMPLE_INFINITY => SampleStatus::Infinity,
+                ffi::SAMPLE_BAD_SETTING => SampleStatus::BadSetting,
+                ffi::SAMPLE_BAD_ID => SampleStatus::BadId,
+                ffi::SAMPLE_ALL_MASKED => SampleStatus::AllMasked,
+                _ => unreachable!("the library wrote the unknown status {number}"),
+            })
             .collect();
         Ok(Self {
             tokens,

@@ -233,7 +233,10 @@ fn raw<'a, T: Element, Data>(
         rank: shape.rank,
         shape: shape.values.as_ptr(),
         strides: strides.map_or(ptr::null(), |strides| strides.values.as_ptr()),
-        device: [0, 0],
+        device: ffi::Device {
+            r#type: ffi::CPU,
+            index: 0,
+        },
         borrow: PhantomData,
     }
 }
