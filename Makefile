@@ -2,6 +2,7 @@
 .PHONY: help run test test-cpp test-python test-packages test-sanitizers test-large \
 	test-portable test-aarch64 test-clang test-highway test-architectures build lint bench perplexity \
 	extension gpu-deps gpu-check tools clean
+.PHONY: test-oldest-torch record-release interface-tools
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -62,7 +63,7 @@ test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's he
 	LOGITKIT_FUZZ_SEEDS=$(FUZZ_SEEDS) build/asan/tests/logitkit_tests --gtest_filter='*Fuzz*'
 	$(PYTHON_RUN) -m pytest -q -m large
 
-test-portable: test-aarch64 test-clang test-highway ## The next three
+test-portable: test-aarch64 test-clang test-highway test-oldest-torch ## The next four
 
 test-aarch64: tools ## The C++ tests, cross-compiled for 64-bit Arm and run under qemu
 	@scripts/need.sh aarch64-linux-gnu-g++=g++-aarch64-linux-gnu qemu-aarch64=qemu-user googletest
@@ -78,6 +79,25 @@ test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest High
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
 	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
 	$(call ctest,highway)
+
+test-oldest-torch: build interface-tools build/oldest-torch/installed ## The Python tests on the oldest torch
+	PYTHONPATH=$(CURDIR)/python build/oldest-torch/bin/python -m pytest -q
+
+# It has the Python of .venv, so that it can import the same extension, and pyproject.toml's torch.
+build/oldest-torch/installed: requirements-dev.txt pyproject.toml | .venv/installed
+	test -d $(@D) || .venv/bin/python -m venv $(@D)
+	{ grep -v '^torch==' requirements-dev.txt; grep -o 'torch>=[0-9.]*' pyproject.toml | tr '>' =; } \
+		>$(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet -r $(@D)/requirements.txt
+	@touch $@
+
+record-release: extension interface-tools ## Record today's interface in tests/released/
+	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/tests/python .venv/bin/python -m interface.records
+
+# The tests of the interface read the headers with clang, and ffi.rs with rustc.
+test-python: interface-tools
+interface-tools:
+	@scripts/need.sh clang=clang rustc=rustc
 
 test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that packages serve
 	cmake --preset architectures --log-level=WARNING $(with_cuda)
