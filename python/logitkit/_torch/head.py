@@ -34,9 +34,8 @@ class Operands(NamedTuple):
     # is an argument so that a compiled graph and its kernel agree on that dtype.
     half_weight_grad: bool = False
 
-    @property
     def dtype(self) -> torch.dtype:
-        """That of the products' operands."""
+        """That of the products' operands. torch 2.10 cannot trace it as a property."""
         return self.autocast or self.input.dtype
 
     def wanted_grads(self) -> tuple[bool, ...]:
@@ -73,7 +72,7 @@ def operands(
 def _needs_no_weight_sum(head: Operands) -> bool:
     """With a single chunk, one product gives the whole gradient of a half-precision weight."""
     input, weight = head.input, head.linear_weight
-    if head.dtype.itemsize != 2 or weight.dtype != head.dtype or weight.dim() != 2:
+    if head.dtype().itemsize != 2 or weight.dtype != head.dtype() or weight.dim() != 2:
         return False
     # Float32 logits come with a half-precision copy of their gradient.
     row_bytes = weight.shape[0] * (6 if head.logits_dtype == torch.float32 else 2)
@@ -97,7 +96,7 @@ def real_dtype(tensor: Tensor) -> torch.dtype:
 def empty_grads(head: Operands, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
     """Where the extension writes the gradients. One that is not wanted has no elements."""
     real = real_dtype(head.input)
-    dtypes = real, head.dtype if head.half_weight_grad else real, real
+    dtypes = real, head.dtype() if head.half_weight_grad else real, real
     return tuple(
         tensors.empty(head.input, x.shape if wants and x is not None else (0,), dtype)
         for x, wants, dtype in zip(head[:3], wanted, dtypes, strict=True)
@@ -120,7 +119,7 @@ def for_extension(
         cast(head.linear_bias),
         name,
         head.workspace_bytes,
-        products(head.input.is_cuda, head.dtype),
+        products(head.input.is_cuda, head.dtype()),
         tuple(grad if wants else None for grad, wants in zip(grads, wanted, strict=True))
         or (None, None, None),
     )

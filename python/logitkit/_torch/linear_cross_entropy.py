@@ -73,7 +73,7 @@ def forward_request(
     if out_dtype is not None or operands.autocast is not None:
         dtype = tensors.float_dtype(options.op, "out_dtype", out_dtype or torch.float32)
     # In float16 most of a gradient rounds to zero unless it waits for the loss scale.
-    early = options.reduction != "none" and operands.dtype != torch.float16
+    early = options.reduction != "none" and operands.dtype() != torch.float16
     wanted = operands.wanted_grads() if early else (False, False, False)
     return Request(operands, *labels[1:], None, dtype, return_stats, wanted, options)
 
