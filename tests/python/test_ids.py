@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import logitkit as lk
+from logitkit._torch import gradient_memory
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 seeds = st.integers(0, 2**31)
@@ -331,6 +332,7 @@ def test_distilgpt2_gives_the_same_logits_and_names_an_added_token(device, disti
         model(torch.zeros(1, 1025, dtype=torch.int32, device=device))
 
 
+@pytest.mark.skipif(not gradient_memory.CAN_REUSE, reason="this torch cannot move memory")
 def test_a_large_gradients_memory_is_reused_only_when_nothing_holds_it():
     table = torch.zeros(1024, 8200).t().requires_grad_()
 
