@@ -291,11 +291,12 @@ TEST_P(CrossEntropyProperty, LongRowsGiveTheSameLossWithAndWithoutTheGradient) {
   for (const int64_t classes : {4095, 4103, 8185, 8191, 8192, 8193, 36865, 131071}) {
     for (int trial = 0; trial < (classes < 10000 ? 12 : 3); ++trial) {
       Random random(++seed);
-      // With an odd width, the rows begin at three different alignments.
+      // With an odd width, the rows begin at three different alignments. The call in place
+      // has dense tensors, because it reads a copy of the logits and bits depend on the layout.
       Case call(device(), random, {{3, classes}, 1}, trial % 3 != 2);
       SCOPED_TRACE(text("seed ", seed, ": ", call.description()));
       const Case::Results fused =
-          call.run(context(), trial % 2 == 0 ? Case::kFused : Case::kInPlace);
+          call.run(context(), trial % 3 == 1 ? Case::kInPlace : Case::kFused);
       call.expect_oracle(fused);
       const Case::Results separate = call.run(context(), Case::kSaved);
       EXPECT_TRUE(all_close(fused.loss.values(), separate.loss.values(), 0));

@@ -91,7 +91,7 @@ TEST(StandIn, AGpuWithoutClustersGivesTheSameBits) {
     Tensor largest(Device::cuda(), DType::kBFloat16, {2, 50});
     Tensor indices(Device::cuda(), DType::kInt64, {2, 50});
     logits.set(Random(1).normals(2 * classes, 3));
-    sample(context, logits, tokens, {.seed = 1, .top_p = .9});
+    sample(context, logits, tokens, {.seed = 1, .step = 0, .top_p = .9});
     cross_entropy_with_grad(context, logits, tokens.input(), loss, grad);
     topk(context, logits, 50, largest, indices);
     standin::gpu = before;

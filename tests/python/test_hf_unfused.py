@@ -356,6 +356,29 @@ def test_a_model_that_asks_for_the_type_of_its_logits_gets_real_ones():
     assert_same_backward(model, original)
 
 
+def halved_if_a_tensor(loss, logits):
+    return loss / 2 if isinstance(logits, torch.Tensor) else loss
+
+
+def test_a_test_of_the_type_that_first_runs_at_a_later_step_is_found():
+    class Late(type(tiny())):
+        step = 0
+
+        def forward(self, input_ids, labels, **_):
+            logits = self.lm_head(self.model(input_ids).last_hidden_state)
+            loss = self.loss_function(logits, labels, self.config.vocab_size)
+            return {"loss": halved_if_a_tensor(loss, logits) if self.step > 1 else loss}
+
+    model = Late(tiny().config)
+    model.step = 2
+    expected = model(**examples(2))["loss"].item()
+    model.step = 0
+    with one_warning("halved_if_a_tensor tests for tensors"):
+        assert not lk.hf.patch(model).fused
+    model.step = 2
+    assert model(**examples(2))["loss"].item() == pytest.approx(expected)
+
+
 def test_follows_a_cap_that_is_changed_after_the_patch():
     model, original = patched("gemma2"), tiny("gemma2")
     model.config.final_logit_softcapping = original.config.final_logit_softcapping = 0.7

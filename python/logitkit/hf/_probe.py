@@ -17,7 +17,7 @@ from torch.nn import Module, Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PretrainedConfig
 
-from logitkit.hf import _head
+from logitkit.hf import _head, _type_tests
 from logitkit.hf._call import Call, running
 from logitkit.hf._lazy import LazyLogits, real
 from logitkit.hf._patch import without_lazy_logits
@@ -33,6 +33,8 @@ class Finding(NamedTuple):
 
 def probe(model: Any, training: bool) -> Finding:
     """For a model whose head has no obstacle."""
+    if (function := _type_tests.find(model)) is not None:
+        return Finding(f"{function} tests for tensors, so it may need the logits to be a tensor")
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # What the twin says it does to itself is not true of `model`.
     try:
