@@ -27,5 +27,5 @@ def _with_highway(hook: Callable[Arguments, str]) -> Callable[Arguments, str]:
     return run
 
 
-build_wheel = _with_highway(build.build_wheel)  # type: ignore[assignment]
-build_editable = _with_highway(build.build_editable)  # type: ignore[assignment]
+build_wheel = _with_highway(build.build_wheel)
+build_editable = _with_highway(build.build_editable)

@@ -2,7 +2,7 @@
 // row's bits are the same whichever kernel its batch leads to.
 //
 //   rows of one span                 short_rows: a team does all of a position
-//   longer rows, with the gradient   staged_rows: a cluster holds the row in its shared memory
+//   dense rows, with the gradient    staged_rows: a cluster holds the row in its shared memory
 //   all else                         scan_spans, finish_rows, gradient_spans: a team a span
 #include "cuda/cross_entropy.h"
 
@@ -47,17 +47,16 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
   });
 }
 
-template <bool kDense>
-constexpr int kMostStagedWarps = kResidentBlocks<kDense>* kBlockThreads / kWarp;
+constexpr int kMostStagedWarps = kResidentBlocks<true> * kBlockThreads / kWarp;
 
 // A warp takes a span. Shared memory holds the block's spans, and then the statistics of all the
 // row's spans.
-template <class T, bool kDense>
-__global__ void __launch_bounds__(kMostStagedWarps<kDense>* kWarp, 1)
+template <class T>
+__global__ void __launch_bounds__(kMostStagedWarps* kWarp, 1)
     staged_rows(const __grid_constant__ ArgsFor<T> args) {
   Cluster::announce_start();
   const Team warp = Team::of(kWarp);
-  const Steps<T, kDense> steps(args, Cluster::index());
+  const Steps<T, true> steps(args, Cluster::index());
   const int span = Cluster::thread() / kWarp;
   const bool has_span = span < args.spans.count;
   uint4* const shared = dynamic_shared<uint4>();
@@ -83,15 +82,15 @@ __global__ void __launch_bounds__(kMostStagedWarps<kDense>* kWarp, 1)
 }
 
 // Nothing if a row does not fit on the chip.
-template <class T, bool kDense>
+template <class T>
 std::optional<Grid> staged_grid(const Runtime& runtime, const Spans& spans) {
-  const KernelLimits limits = KernelLimits::of(runtime, staged_rows<T, kDense>);
+  const KernelLimits limits = KernelLimits::of(runtime, staged_rows<T>);
   const int64_t blocks =
       std::min<int64_t>(ceil_div(spans.count, kUsualStagedWarps), limits.cluster_blocks);
   const int64_t warps = ceil_div(spans.count, blocks);
   const size_t bytes =
       warps * kStagedPacks * kPackBytes + spans.count * sizeof(RowStats<RealOf<T>>);
-  if (warps > kMostStagedWarps<kDense> || bytes > static_cast<size_t>(limits.shared_bytes) ||
+  if (warps > kMostStagedWarps || bytes > static_cast<size_t>(limits.shared_bytes) ||
       spans.rows * blocks > INT32_MAX) {
     return {};
   }
@@ -185,11 +184,10 @@ void launch_rows(Runtime& runtime, ArgsFor<T> args) {
   if (spans.count == 1) return launch_teams(short_rows<T, kDense>, positions, spans.team_size);
 
   const bool scans = problem.stats_in == nullptr;
-  if (scans && problem.wants_grads() && problem.classes_are_inner &&
-      problem.logits.class_stride == 1) {
-    if (const std::optional<Grid> grid = staged_grid<T, kDense>(runtime, spans)) {
-      return launch(runtime, staged_rows<T, kDense>, *grid, args);
-    }
+  if constexpr (kDense) {
+    const auto grid =
+        scans && problem.wants_grads() ? staged_grid<T>(runtime, spans) : std::nullopt;
+    if (grid) return launch(runtime, staged_rows<T>, *grid, args);
   }
 
   const int64_t items = spans.items();
