@@ -48,11 +48,12 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kDense>)
 }
 
 constexpr int kMostStagedWarps = kResidentBlocks<true> * kBlockThreads / kWarp;
+[[maybe_unused]] constexpr int kMostStagedThreads = kMostStagedWarps * kWarp;
 
 // A warp takes a span. Shared memory holds the block's spans, and then the statistics of all the
 // row's spans.
 template <class T>
-__global__ void __launch_bounds__(kMostStagedWarps* kWarp, 1)
+__global__ void __launch_bounds__(kMostStagedThreads, 1)
     staged_rows(const __grid_constant__ ArgsFor<T> args) {
   Cluster::announce_start();
   const Team warp = Team::of(kWarp);

@@ -24,7 +24,7 @@ constexpr int64_t kWordsInPiece = 2 * kInFlight * kWarp;
 
 // For items of one word, or of none.
 template <class Word>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     copy_elements(const __grid_constant__ Arguments args) {
   const LookupProblem& problem = args.problem;
   const IdAxis& axis = problem.axis;
