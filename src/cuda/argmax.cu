@@ -43,7 +43,7 @@ __device__ Ranked search_run(Search search, const Row<const T>& row, int64_t beg
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     search_spans(const __grid_constant__ SearchArgs args) {
   const ArgmaxProblem& problem = args.problem;
   const Spans& spans = args.spans;

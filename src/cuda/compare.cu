@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // Threads take the same elements as in compare_runs, so a sum's bits do not depend on the layout.
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     compare_elements(const __grid_constant__ CompareArgs args) {
   const CompareProblem& problem = args.problem;
   const int64_t count = problem.layout.count;

@@ -15,6 +15,8 @@ namespace logitkit::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kMostBlockThreads = 1024;
+// A launch bound. Without it ptxas spills registers to fit more blocks than the loads need.
+inline constexpr int kFewestResidentBlocks = 2;
 
 // Blocks of kBlockThreads for a kernel that loops over whatever its grid does not cover.
 inline int64_t blocks_for(int64_t threads, int64_t most = int64_t{1} << 24) {

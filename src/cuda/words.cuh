@@ -9,9 +9,6 @@
 
 namespace logitkit::cuda {
 
-// A launch bound. Without it ptxas spills registers to fit more blocks than the loads need.
-inline constexpr int kFewestResidentBlocks = 2;
-
 // The widest access, up to 128 bits, that every address and step it has seen is a multiple of.
 class Alignment {
  public:
