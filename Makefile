@@ -166,7 +166,7 @@ tools:
 
 # nvcc looks for its libraries in lib64, and the wheels call that folder lib.
 $(PYPI_NVCC): | .venv/installed
-	.venv/bin/pip install --quiet --upgrade --target .venv/cuda \
+	.venv/bin/pip install --quiet --upgrade --no-warn-conflicts --target .venv/cuda \
 		'cuda-toolkit[nvcc,cudart,cublas,cccl]==13.0.3'
 	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
 
