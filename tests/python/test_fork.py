@@ -76,27 +76,34 @@ def test_a_child_and_its_own_child_give_the_parents_results():
     calls.check()
 
 
-@pytest.mark.parametrize("mode", ["plain", "autocast", "inference"])
-def test_the_fused_head_casts_multiplies_and_scales_in_a_child(mode):
-    # Large enough for torch to use its threads at each step.
-    hidden, head = torch.randn(64, 128), torch.randn(2048, 128, requires_grad=True)
-    target, scale = torch.arange(64), torch.tensor(3.0)
+def test_the_fused_head_casts_multiplies_and_scales_in_a_child(tmp_path):
+    # In a new process, since torch refuses backward in the child of one whose autograd has threads.
+    done = run_python(f"""
+import os, signal, torch, logitkit as lk
+torch.set_num_threads(2)
+# Large enough for torch to use its threads at each step.
+hidden, head = torch.randn(64, 128), torch.randn(2048, 128, requires_grad=True)
+target, scale = torch.arange(64), torch.tensor(3.0)
 
-    def step():
-        with (
-            torch.autocast("cpu", enabled=mode == "autocast"),
-            torch.inference_mode(mode == "inference"),
-        ):
-            loss = lk.linear_cross_entropy(hidden, head, target)
-        return as_arrays([loss] if mode == "inference" else torch.autograd.grad(loss, head, scale))
+def step(autocast=False, inference=False):
+    with torch.autocast("cpu", enabled=autocast), torch.inference_mode(inference):
+        loss = lk.linear_cross_entropy(hidden, head, target)
+    return loss if inference else torch.autograd.grad(loss, head, scale)[0]
 
-    expected = step()
+def steps():
+    return [step(), step(autocast=True), step(inference=True)]
 
-    def child():
-        assert_same("linear_cross_entropy", step(), expected)
-        assert torch.get_num_threads() == 2
-
-    assert succeeds_in_a_child(child)
+step(inference=True)  # The parent has used torch's threads and the fused head.
+path = {str(tmp_path / "child.pt")!r}
+if os.fork() == 0:
+    signal.alarm({PATIENCE_SECONDS})
+    torch.save((steps(), torch.get_num_threads()), path)
+    os._exit(0)
+assert os.wait()[1] == 0
+found, threads = torch.load(path)
+assert threads == 2 and all(map(torch.equal, found, steps()))
+""")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_child_may_be_the_first_to_import_logitkit():
