@@ -84,10 +84,11 @@ HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Wei
     add(padded);
     i += 4 * kN;
   }
-  // The rounders' own bits were summed too, modulo 2^32.
+  // The rounders' own bits were summed too, modulo 2^32. Each lane drops them before the lanes are
+  // added, because GCC's AVX-512 reduction adds signed numbers, which must not wrap.
   const auto half = [&](Vec<uint32_t> sums, float rounder) HWY_ATTR {
-    const uint32_t excess = static_cast<uint32_t>(i) * bits_as<uint32_t>(rounder);
-    return int64_t{static_cast<int32_t>(sum_of_lanes(sums) - excess)};
+    const uint32_t excess = static_cast<uint32_t>(i / kN) * bits_as<uint32_t>(rounder);
+    return int64_t{static_cast<int32_t>(sum_of_lanes(sums - splat(excess)))};
   };
   return static_cast<uint64_t>(half(highs, kHighRounder) * (1 << 20) + half(lows, kLowRounder));
 }
