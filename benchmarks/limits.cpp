@@ -5,14 +5,14 @@
 #include <cstring>
 #include <numbers>
 
-#include "cpu/dispatch.h"
+#include "backends/cpu/dispatch.h"
 #include "logitkit/export.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "limits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/row_stats-inl.h"
+#include "backends/cpu/row_stats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

@@ -24,7 +24,7 @@ endfunction()
 # oneDNN's own package file would also require OpenCL's development files.
 find_path(LOGITKIT_ONEDNN_INCLUDE_DIR dnnl.h DOC "The folder that holds dnnl.h")
 find_library(LOGITKIT_ONEDNN_LIBRARY dnnl)
-logitkit_use_provider(LOGITKIT_ONEDNN cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_DIR}"
+logitkit_use_provider(LOGITKIT_ONEDNN backends/cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_DIR}"
                       "${LOGITKIT_ONEDNN_LIBRARY}")
 
 if(logitkit_cuda_mode STREQUAL "ON")
@@ -34,7 +34,7 @@ if(logitkit_cuda_mode STREQUAL "ON")
   string(REGEX MATCH "^[0-9]+" logitkit_cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
   find_library(LOGITKIT_CUBLAS_LIBRARY NAMES cublas libcublas.so.${logitkit_cuda_major}
                NAMES_PER_DIR HINTS ${logitkit_cuda_library_dir})
-  logitkit_use_provider(LOGITKIT_CUBLAS cuda/matmul.cpp "${LOGITKIT_CUBLAS_INCLUDE_DIR}"
+  logitkit_use_provider(LOGITKIT_CUBLAS backends/cuda/matmul.cpp "${LOGITKIT_CUBLAS_INCLUDE_DIR}"
                         "${LOGITKIT_CUBLAS_LIBRARY}")
 endif()
 

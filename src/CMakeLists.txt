@@ -1,25 +1,26 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp backends/*.cpp)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
+list(APPEND sources ${cpu_sources})
 if(NOT SKBUILD)  # A wheel has no use for the C interface.
   file(GLOB c_sources CONFIGURE_DEPENDS c_api/*.cpp)
   list(APPEND sources ${c_sources})
 endif()
-file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cpp backends/cuda/*.cu)
 if(NOT logitkit_cuda_mode STREQUAL "OFF")
   list(APPEND sources ${cuda_sources})
 endif()
 list(JOIN logitkit_cuda_architectures " " architectures)
-set_source_files_properties(cuda/driver.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(backends/cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS
                             LOGITKIT_CUDA_ARCHITECTURES="${architectures}")
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 else()
   # A tolerance that is rounded once less could give another verdict than the CPU's.
-  set_source_files_properties(cuda/compare.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+  set_source_files_properties(backends/cuda/compare.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 endif()
 if(LOGITKIT_SANITIZE MATCHES "address")
   # These checks keep every SIMD vector out of registers, which makes the build many times slower.
   # A null or misaligned vector access faults without them.
-  file(GLOB cpu_sources cpu/*.cpp)
   set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
       "-fno-sanitize=null,alignment,vptr,object-size;-fno-sanitize-address-use-after-scope")
 endif()

@@ -8,7 +8,8 @@ namespace logitkit {
 
 /// out = a b, or out += a b, on the context's device. No size is 0, and `out` overlaps neither
 /// operand. Each operand is row-major or column-major, and `out` is row-major: one stride is 1, and
-/// the other is at least the size of that axis. New fields are only ever added at the end.
+/// the other is at least the size of that axis. On the CPU and CUDA each `offset` is 0. New fields
+/// are only ever added at the end.
 struct Product {
   ConstView a;  ///< Shape (M, K).
   ConstView b;  ///< Shape (K, N), in the dtype of `a`.

@@ -117,17 +117,19 @@ struct BasicView {
   Dims shape{};
   Dims strides{};
   Device device{};
+  /// Bytes from `data` to the first element. A view can thus name a buffer and a place in it.
+  int64_t offset = 0;
 
   int rank() const { return shape.size(); }
 
   /// The same view, of memory on `where`.
-  BasicView on(Device where) const { return {data, dtype, shape, strides, where}; }
+  BasicView on(Device where) const { return {data, dtype, shape, strides, where, offset}; }
 
   /// A View converts to a ConstView, as T* does to const T*.
   template <class To,
             class = std::enable_if_t<std::is_same_v<To, const void> && std::is_same_v<Void, void>>>
   operator BasicView<To>() const {  // NOLINT(google-explicit-constructor)
-    return {data, dtype, shape, strides, device};
+    return {data, dtype, shape, strides, device, offset};
   }
 };
 

@@ -1,63 +1,53 @@
-// How a kernel tells the host about bad data. One mechanism serves every operator and back end: the
-// kernel fills a FaultBlock, and the host turns it into an exception.
+// How a kernel tells the host about bad data, such as an id out of range. The kernel records a
+// position, a value and the number of a site, and the host words the error (core/fault_sites.h).
 #pragma once
 
 #include <cstdint>
 
+#include "core/memory.h"
 #include "core/portable.h"
-#include "logitkit/tensor.h"
 
 namespace logitkit {
 
-struct Fault;
-
-// What the host knew at the call. It travels with the kernel's arguments, so that nothing has to be
-// remembered for a deferred call or a replayed graph. Its pointers are to static host memory.
-struct FaultSite {
-  void (*raise)(const Fault&);  // Words the message and throws.
-  const char* op;
-  const char* argument;
-  int64_t shape[kMaxRank];  // Of the argument.
-  int rank;
-  DType dtype;
-  bool has_ignore_index;
-  int64_t ignore_index;
-  int64_t bound;
-};
-
-struct Fault {
-  FaultSite site;
-  int64_t position;  // Row-major, in the argument.
+struct FaultRecord {
+  int64_t position;  // The row-major index in the argument.
   int64_t value;
-  int64_t detail;  // For `raise` to interpret.
+  int64_t detail;  // Its meaning is up to the operator.
+  uint64_t step;   // FaultSink::step.
+  int64_t site;
 };
 
-// All zero when there is no fault.
+// Device memory that holds at most one fault. It is all zero while it holds none.
 struct FaultBlock {
-  unsigned long long owner;     // The serial number of the first sink to report.
-  unsigned long long earliest;  // The complement of its lowest position.
+  unsigned long long owner;     // The serial number of the first sink that reported.
+  unsigned long long earliest;  // ~position of that sink's lowest report, so that 0 means none.
   unsigned long long lock;
-  Fault fault;
+  FaultRecord record;
 };
 
-// A kernel's handle on the block. Of all reports, the block keeps the first sink's lowest position.
+// What a kernel reports through. Of all reports, the block keeps the one with the lowest position
+// from the first sink that made any, so the error does not depend on the order of the threads.
 struct FaultSink {
-  FaultBlock* block;
+  Memory<FaultBlock> block;
   unsigned long long serial;
-  FaultSite site;
+  int64_t site;
+  // The step of a Sampler, for the message. It changes with every call, so it cannot be part of the
+  // site, which deferred calls share.
+  uint64_t step;
 
   LK_HOST_DEVICE void report(int64_t position, int64_t value, int64_t detail = 0) const {
-    const unsigned long long owner = compare_and_swap(&block->owner, 0, serial);
+    FaultBlock* const to = block;
+    const unsigned long long owner = compare_and_swap(&to->owner, 0, serial);
     if (owner != 0 && owner != serial) return;
     // Only a thread that lowers the position takes the lock, so a tensor of bad ids costs little.
     const auto mine = ~static_cast<unsigned long long>(position);
-    if (fetch_max(&block->earliest, mine) >= mine) return;
-    while (compare_and_swap(&block->lock, 0, 1) != 0) {
+    if (fetch_max(&to->earliest, mine) >= mine) return;
+    while (compare_and_swap(&to->lock, 0, 1) != 0) {
     }
     fence();
-    if (fetch_max(&block->earliest, mine) == mine) block->fault = {site, position, value, detail};
+    if (fetch_max(&to->earliest, mine) == mine) to->record = {position, value, detail, step, site};
     fence();
-    compare_and_swap(&block->lock, 1, 0);
+    compare_and_swap(&to->lock, 1, 0);
   }
 
  private:

@@ -67,6 +67,18 @@ struct Layout {
   }
 };
 
+// Layout::offsets for one operand.
+template <int N>
+LK_HOST_DEVICE int64_t offset_of(const Layout<N>& layout, int operand, int64_t index) {
+  int64_t offset = 0;
+  for (int axis = layout.rank - 1; axis > 0; --axis) {
+    const int64_t outer = index / layout.shape[axis];
+    offset += (index - outer * layout.shape[axis]) * layout.strides[axis][operand];
+    index = outer;
+  }
+  return offset + index * layout.strides[0][operand];
+}
+
 // Drops axes of size 1 and joins neighbours that are one run in every tensor. Empty strides stand
 // for a tensor that is absent.
 template <int N>

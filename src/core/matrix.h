@@ -1,26 +1,24 @@
-// Views with two axes, in the terms of a library of matrix products.
+// Views with two axes, in the terms that a matmul library uses.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
+#include "core/memory.h"
 #include "logitkit/tensor.h"
 
 namespace logitkit {
 
 template <class Void>
 BasicView<Void> transposed(const BasicView<Void>& m) {
-  return {m.data, m.dtype, {m.shape[1], m.shape[0]}, {m.strides[1], m.strides[0]}, m.device};
+  return reshaped(m, {m.shape[1], m.shape[0]}, {m.strides[1], m.strides[0]});
 }
 
 // Up to `rows` by `columns` elements, from (row, column) on.
 template <class Void>
 BasicView<Void> submatrix(BasicView<Void> m, int64_t row, int64_t column, int64_t rows,
                           int64_t columns) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
-  const int64_t offset = row * m.strides[0] + column * m.strides[1];
-  m.data = static_cast<Byte*>(m.data) + offset * dtype_size(m.dtype);
+  m.offset += (row * m.strides[0] + column * m.strides[1]) * dtype_size(m.dtype);
   m.shape = {std::min(rows, m.shape[0] - row), std::min(columns, m.shape[1] - column)};
   return m;
 }

@@ -64,8 +64,7 @@ struct Extent {
   uintptr_t last;
 };
 
-Extent extent_of(const ConstView& view, int64_t element_size) {
-  const auto base = reinterpret_cast<uintptr_t>(view.data);
+Extent extent_of(const ConstView& view, int64_t element_size, uintptr_t base) {
   Extent extent{base, base};
   for (int axis = 0; axis < view.rank(); ++axis) {
     const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * element_size;
@@ -76,14 +75,15 @@ Extent extent_of(const ConstView& view, int64_t element_size) {
 
 }  // namespace
 
-bool overlaps(const ConstView& a, const ConstView& b) {
+bool overlaps(const ConstView& a, const ConstView& b, bool buffers_are_addresses) {
+  if (!buffers_are_addresses && a.data != b.data) return false;
   if (a.device != b.device || element_count(a.shape) == 0 || element_count(b.shape) == 0) {
     return false;
   }
   const int64_t a_size = dtype_size(a.dtype);
   const int64_t b_size = dtype_size(b.dtype);
-  const Extent in_a = extent_of(a, a_size);
-  const Extent in_b = extent_of(b, b_size);
+  const Extent in_a = extent_of(a, a_size, start_of(a, buffers_are_addresses));
+  const Extent in_b = extent_of(b, b_size, start_of(b, buffers_are_addresses));
   if (in_a.last + a_size <= in_b.first || in_b.last + b_size <= in_a.first) return false;
 
   // Walk up from a's lowest element and down from b's highest, until the two share a byte.
@@ -113,7 +113,8 @@ bool overlaps_itself(const ConstView& view) {
 }
 
 bool is_same_view(const ConstView& a, const ConstView& b) {
-  if (a.data != b.data || a.dtype != b.dtype || a.shape != b.shape) return false;
+  if (a.data != b.data || a.offset != b.offset || a.dtype != b.dtype || a.shape != b.shape)
+    return false;
   for (int axis = 0; axis < a.rank(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }

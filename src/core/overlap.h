@@ -1,15 +1,24 @@
-// Whether views share memory. Interleaved views, such as two halves of each row, do not.
+// Whether views share memory. Views that interleave, such as the two halves of each row, do not.
 #pragma once
+
+#include <cstdint>
 
 #include "logitkit/tensor.h"
 
 namespace logitkit {
 
-// Both take checked views, and answer true for the rare strides that are too tangled to decide.
-bool overlaps(const ConstView& a, const ConstView& b);
+// The address of a view's first element, or its offset if buffers are handles and not addresses.
+inline uintptr_t start_of(const ConstView& view, bool buffers_are_addresses) {
+  const uintptr_t base = buffers_are_addresses ? reinterpret_cast<uintptr_t>(view.data) : 0;
+  return base + static_cast<uintptr_t>(view.offset);
+}
+
+// Both take views that have been checked. For the rare strides that a bounded search cannot decide,
+// they answer true.
+bool overlaps(const ConstView& a, const ConstView& b, bool buffers_are_addresses);
 bool overlaps_itself(const ConstView& view);
 
-// The same elements at the same positions.
+// Whether both have the same buffer and offset, and each index names the same element in both.
 bool is_same_view(const ConstView& a, const ConstView& b);
 
 }  // namespace logitkit

@@ -1,68 +1,41 @@
-// What a Context holds.
+// What a Context holds. Every kernel receives it.
 #pragma once
 
 #include <atomic>
-#include <cstddef>
 #include <memory>
-#include <utility>
+#include <vector>
 
 #include "core/executor.h"
-#include "core/fault.h"
+#include "core/fault_sites.h"
 #include "core/simd_target.h"
 #include "core/workspace.h"
 #include "logitkit/context.h"
 
 namespace logitkit {
 
-// Small state that lives on the device for as long as the context, and starts as zeros.
-struct ControlBlock {
-  // Apart, so that a call that waits never throws an earlier, deferred call's error.
-  FaultBlock immediate;
-  FaultBlock deferred;
-  FaultBlock discarded;  // Never read.
-};
-
-// What the layers above need from a device, apart from its kernels. Failures throw DeviceError.
-class DeviceDriver {
- public:
-  DeviceDriver() = default;
-  DeviceDriver(const DeviceDriver&) = delete;
-  DeviceDriver& operator=(const DeviceDriver&) = delete;
-  virtual ~DeviceDriver() = default;
-
-  virtual ControlBlock* control() = 0;
-  // Makes the device current on this thread, and puts back the one that was.
-  virtual void enter() = 0;
-  virtual void leave() noexcept = 0;
-  virtual bool is_capturing(void* stream) = 0;
-  // In stream order. `download` then waits; `upload` has read `from` when it returns.
-  virtual void download(void* to, const void* from, size_t bytes, void* stream) = 0;
-  virtual void upload(void* to, const void* from, size_t bytes, void* stream) = 0;
-  virtual void zero(void* memory, size_t bytes, void* stream) = 0;
-};
+// Only declared, so that adding a kernel to Backend does not recompile the other kernels.
+class Backend;
 
 struct Runtime {
-  Runtime(const ContextOptions& options, std::unique_ptr<DeviceDriver> device_driver,
-          Allocator allocator, SimdTarget target)
-      : device(options.device),
-        stream(options.stream),
-        deferred_checks(options.deferred_checks),
-        simd_target(target),
-        driver(std::move(device_driver)),
-        executor(options.parallel_for),
-        workspace(std::move(allocator)) {}
+  Runtime(const ContextOptions& options, std::unique_ptr<Backend> device_backend,
+          SimdTarget target);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
 
   Device device;
   void* stream;
   bool deferred_checks;
-  // For autograd's backward calls, whose ids the forward call has reported on already.
+  // Set for autograd's backward calls, since the forward call has already reported any bad id.
   bool discards_faults = false;
   SimdTarget simd_target;
-  std::unique_ptr<DeviceDriver> driver;
+  std::unique_ptr<Backend> backend;
   Executor executor;
   Workspace workspace;
-  unsigned long long fault_sinks = 0;
-  std::atomic<bool> busy{false};
+  std::vector<FaultSite> immediate_sites;  // Of the current call. It is here to keep its capacity.
+  FaultSites deferred_sites;
+  unsigned long long fault_sinks = 0;  // How many have been made, which numbers the next.
+  std::atomic<bool> busy{false};       // Whether a call holds the context.
 };
 
 // Throws ValueError for a context that was moved from.

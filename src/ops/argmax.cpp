@@ -1,9 +1,8 @@
 #include "logitkit/argmax.h"
 
 #include "core/text.h"
-#include "cpu/argmax.h"
-#include "cuda/argmax.h"
 #include "ops/axis.h"
+#include "problems/argmax.h"
 
 namespace logitkit {
 namespace {
@@ -48,9 +47,9 @@ void search(Context& context, const char* op, const Request& request) {
   call.check_float("input", input);
   ArgmaxProblem problem{.search = request.search,
                         .dtype = input.dtype,
-                        .input = input.data,
-                        .values = request.values ? request.values->data : nullptr,
-                        .indices = static_cast<int64_t*>(request.indices.data)};
+                        .input = memory_of(input),
+                        .values = request.values ? memory_of(*request.values) : nullptr,
+                        .indices = memory_of(request.indices).as<int64_t>()};
   if (request.dim) {
     plan_axis(call, request, *request.dim, problem);
   } else {
@@ -67,11 +66,7 @@ void search(Context& context, const char* op, const Request& request) {
   if (request.values) call.check_apart("values", *request.values, {{"input", input}});
 
   if (problem.rows.count == 0) return;
-  if (!call.on_cuda()) {
-    cpu::argmax(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::argmax(call.runtime(), problem);
-  }
+  call.run(&Backend::argmax, problem);
 }
 
 }  // namespace

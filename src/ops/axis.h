@@ -1,8 +1,8 @@
 // Checks that the operators along one axis share.
 #pragma once
 
-#include "math/axis.h"
 #include "ops/call.h"
+#include "problems/operands.h"
 
 namespace logitkit {
 
@@ -15,10 +15,16 @@ BasicView<Void> with_an_axis(BasicView<Void> view) {
 
 template <class Void>
 AxisTensor<Void> along_axis(const BasicView<Void>& view, int axis) {
-  return {view.data, view.dtype, view.strides[axis]};
+  return {memory_of(view), view.dtype, view.strides[axis]};
 }
 
-// check_view, check_dtype and check_shape.
+// The same for a tensor whose dtype has been checked to be that of T.
+template <class T>
+AxisTensor<T> along_axis_as(const View& view, int axis) {
+  return {memory_of(view).as<T>(), view.dtype, view.strides[axis]};
+}
+
+// Calls check_view, check_dtype and check_shape.
 void check_tensor(const Call& call, const char* name, const ConstView& view, DType dtype,
                   const Dims& shape);
 

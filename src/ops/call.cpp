@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kLargestSize = int64_t{1} << 56;
 
 bool is_addressable(const ConstView& view) {
+  if (view.offset < -kLargestSize || view.offset > kLargestSize) return false;
   int64_t reach = 0;
   int64_t elements = 1;
   for (int axis = 0; axis < view.rank(); ++axis) {
@@ -40,7 +41,7 @@ Call::Claim::Claim(Runtime& runtime, const char* op) : runtime_(runtime) {
                      "context is serving another call. Give each thread its own Context.");
   }
   try {
-    runtime.driver->enter();
+    runtime.backend->enter();
   } catch (...) {
     runtime.busy.store(false, std::memory_order_release);
     throw;
@@ -48,7 +49,7 @@ Call::Claim::Claim(Runtime& runtime, const char* op) : runtime_(runtime) {
 }
 
 Call::Claim::~Claim() {
-  runtime_.driver->leave();
+  runtime_.backend->leave();
   runtime_.busy.store(false, std::memory_order_release);
 }
 
@@ -57,8 +58,10 @@ Call::Call(Context& context, const char* op)
       runtime_(runtime_of(context)),
       claim_(runtime_, op),
       scope_(runtime_.workspace),
-      capturing_(runtime_.driver->is_capturing(runtime_.stream)),
+      capturing_(runtime_.backend->is_capturing(runtime_.stream)),
       deferred_(runtime_.deferred_checks || runtime_.discards_faults || capturing_) {
+  runtime_.immediate_sites.clear();
+  runtime_.workspace.begin_call(op);
   if (capturing_) runtime_.workspace.keep_outgrown_blocks();
 }
 
@@ -66,10 +69,10 @@ Call::Call(Context& context, const char* op)
 Call::~Call() {
   if (!unread_sink_) return;
   try {
-    DeviceDriver& driver = *runtime_.driver;
-    driver.zero(&driver.control()->immediate, sizeof(FaultBlock), runtime_.stream);
+    backend().zero(backend().fault_blocks().plus(kImmediateFaults), sizeof(FaultBlock),
+                   runtime_.stream);
   } catch (const DeviceError&) {
-    // The error that ended the call is already on its way.
+    // A destructor cannot throw, and the error that ended the call is the one to report.
   }
 }
 
@@ -80,6 +83,17 @@ void Call::check_view(const char* name, const ConstView& view) const {
               ". Put all tensors on one device."));
   }
   check_view_anywhere(name, view);
+  const Capabilities& device = capabilities();
+  if ((device.missing_dtypes & dtype_bit(view.dtype)) != 0) {
+    fail<TypeError>(name, text(view.dtype),
+                    text(name, " is ", view.dtype, ", which is not available on ", device.name,
+                         ". Convert it, or move the tensors to the CPU."));
+  }
+  if (!device.takes_strides && !is_contiguous(view)) {
+    fail(name, text(view.strides),
+         text(name, " has strides ", view.strides, ", but on ", device.name,
+              " it must be dense and row-major."));
+  }
 }
 
 void Call::check_view_anywhere(const char* name, const ConstView& view) const {
@@ -95,6 +109,7 @@ void Call::check_view_anywhere(const char* name, const ConstView& view) const {
   if (!count || !is_addressable(view)) {
     fail(name, text(view.shape),
          text(name, " has shape ", view.shape, " and strides ", view.strides,
+              view.offset != 0 ? text(" at offset ", view.offset) : "",
               ", which no memory can hold."));
   }
   if (*count == 0) return;
@@ -102,7 +117,7 @@ void Call::check_view_anywhere(const char* name, const ConstView& view) const {
     fail(name, {}, text(name, " has shape ", view.shape, " but its data is null."));
   }
   const int alignment = dtype_size(view.dtype) / (is_complex(view.dtype) ? 2 : 1);
-  if (reinterpret_cast<uintptr_t>(view.data) % alignment != 0) {
+  if (start_of(view, addresses_in(view)) % alignment != 0) {
     fail(name, {},
          text(name, " is ", view.dtype, " but its data is not aligned to ", alignment, " bytes."));
   }
@@ -141,7 +156,7 @@ void Call::check_apart(const char* name, const ConstView& output,
               ", so its elements overlap. An output needs memory for each element."));
   }
   for (const Named& other : others) {
-    if (other.view && overlaps(output, *other.view)) {
+    if (other.view && overlaps(output, *other.view, addresses_in(output))) {
       fail(name, other.name, text(name, " overlaps ", other.name, ". Give it memory of its own."));
     }
   }
@@ -157,34 +172,45 @@ int Call::check_axis(const char* name, const ConstView& view, int64_t dim) const
   return static_cast<int>(dim < 0 ? dim + axes : dim);
 }
 
+void Call::refuse_kernel(const char* kernel) const {
+  fail<DeviceError>(
+      "device", text(runtime_.device),
+      text(kernel, " is not available on ", capabilities().name, ". Move the tensors to the CPU."));
+}
+
 FaultSink Call::fault_sink(const char* name, const ConstView& view, FaultSite site) {
   site.op = op_;
   site.argument = name;
-  site.rank = view.rank();
+  site.shape = view.shape;
   site.dtype = view.dtype;
-  std::copy(view.shape.begin(), view.shape.end(), site.shape);
-  unread_sink_ = !deferred_;
-  ControlBlock* control = runtime_.driver->control();
-  FaultBlock* unwaited = runtime_.discards_faults ? &control->discarded : &control->deferred;
-  return {deferred_ ? unwaited : &control->immediate, ++runtime_.fault_sinks, site};
+  const Memory<FaultBlock> blocks = backend().fault_blocks();
+  const unsigned long long serial = ++runtime_.fault_sinks;
+  if (runtime_.discards_faults) return {blocks.plus(kDiscardedFaults), serial, 0, 0};
+  if (deferred_)
+    return {blocks.plus(kDeferredFaults), serial, runtime_.deferred_sites.number_of(site), 0};
+  runtime_.immediate_sites.push_back(site);
+  unread_sink_ = true;
+  return {blocks.plus(kImmediateFaults), serial, std::ssize(runtime_.immediate_sites) - 1, 0};
 }
 
 void Call::finish() {
   if (!unread_sink_) return;
   unread_sink_ = false;
-  raise_fault(&runtime_.driver->control()->immediate);
+  raise_fault(kImmediateFaults);
 }
 
-void Call::raise_fault(FaultBlock* block) {
-  DeviceDriver& driver = *runtime_.driver;
+void Call::raise_fault(FaultBlockIndex index) {
+  const Memory<FaultBlock> block = backend().fault_blocks().plus(index);
   FaultBlock found;
-  driver.download(&found, block, sizeof found, runtime_.stream);
+  backend().download(&found, block, sizeof found, runtime_.stream);
   if (found.owner == 0) return;
-  const Fault fault = found.fault;
-  driver.zero(block, sizeof found, runtime_.stream);
-  // This waits for the clearing, since the next call may be on another stream.
-  driver.download(&found, block, sizeof found, runtime_.stream);
-  fault.site.raise(fault);
+  const FaultRecord record = found.record;
+  backend().zero(block, sizeof found, runtime_.stream);
+  // This download only waits for the clearing, since the next call may be on another stream.
+  backend().download(&found, block, sizeof found, runtime_.stream);
+  const FaultSite& site = index == kImmediateFaults ? runtime_.immediate_sites[record.site]
+                                                    : runtime_.deferred_sites[record.site];
+  site.raise({site, record.position, record.value, record.detail, record.step});
 }
 
 }  // namespace logitkit

@@ -5,16 +5,13 @@
 #include <optional>
 #include <string>
 
-#include "core/fault.h"
-#include "core/runtime.h"
+#include <type_traits>
+
+#include "backend.h"
 #include "logitkit/error.h"
 #include "logitkit/tensor.h"
 
 namespace logitkit {
-
-// CUDA entry points are named only under `if constexpr (kBuiltWithCuda)`, so a build without them
-// needs no placeholders.
-inline constexpr bool kBuiltWithCuda = LOGITKIT_WITH_CUDA != 0;
 
 // An argument with the name that messages give it. It may be absent.
 struct Named {
@@ -28,7 +25,8 @@ struct Named {
   std::optional<ConstView> view;
 };
 
-// Names given to a Call are string literals: a deferred error uses them later.
+// Every name that a Call is given must be a string literal, because a deferred error uses it after
+// the call has ended.
 class Call {
  public:
   Call(Context& context, const char* op);
@@ -38,8 +36,29 @@ class Call {
 
   const char* op() const { return op_; }
   Runtime& runtime() const { return runtime_; }
-  bool on_cuda() const { return runtime_.device.type == DeviceType::kCuda; }
+  Backend& backend() const { return *runtime_.backend; }
+  const Capabilities& capabilities() const { return backend().capabilities; }
   bool is_capturing() const { return capturing_; }
+
+  // Runs a kernel of the context's back end, as in `call.run(&Backend::topk, problem)`. The
+  // workspace that the kernel takes is free again afterwards, unless it returns a result, which may
+  // lie there.
+  template <class Problem, class Result>
+  Result run(Kernel<Problem, Result> Backend::*entry, const Problem& problem) const {
+    const Kernel<Problem, Result>& kernel = backend().*entry;
+    if (kernel.function == nullptr) refuse_kernel(kernel.name);
+    std::optional<Workspace::Scope> scope;
+    if constexpr (std::is_void_v<Result>) scope.emplace(runtime_.workspace);
+    return kernel.function(runtime_, problem);
+  }
+
+  // `view` as a matmul or a collective of the caller's receives it: with the offset added to
+  // `data`, on the devices where that is an address.
+  template <class Void>
+  BasicView<Void> for_host_library(const BasicView<Void>& view) const {
+    if (!capabilities().buffers_are_addresses) return view;
+    return {memory_of(view).address(), view.dtype, view.shape, view.strides, view.device};
+  }
 
   template <class ErrorType = ValueError>
   [[noreturn]] void fail(const char* argument, const ErrorValue& value,
@@ -47,10 +66,11 @@ class Call {
     throw ErrorType({.op = op_, .argument = argument, .value = value}, why);
   }
 
-  // The first check of every tensor: a sound view of memory on the context's device. Afterwards no
-  // arithmetic on its sizes, strides and byte offsets overflows.
+  // The first check of every tensor: it must be a valid view of memory on the context's device, of
+  // a dtype and with strides that the back end takes. Afterwards no arithmetic on its sizes,
+  // strides and byte offsets overflows.
   void check_view(const char* name, const ConstView& view) const;
-  // The same for a tensor that may be on another device than the context.
+  // The same for a tensor that may also be on the CPU, where the host then reads it.
   void check_view_anywhere(const char* name, const ConstView& view) const;
 
   void check_float(const char* name, const ConstView& view) const;
@@ -65,20 +85,21 @@ class Call {
   // `dim` as an axis of `view`, from 0. A tensor of shape () counts as having one axis.
   int check_axis(const char* name, const ConstView& view, int64_t dim) const;
 
-  // For backward calls: on a GPU their faults wait for Context::check.
-  void never_wait() { deferred_ = deferred_ || on_cuda(); }
+  // Defers this call's faults if waiting for them would stall the device. Backward calls do so.
+  void never_wait() { deferred_ = deferred_ || capabilities().is_asynchronous; }
 
-  // Where a kernel reports faults in `view`. This fills in what `site` says of the argument.
+  // What a kernel reports bad values of `view` through. `site` needs only `raise` and what that
+  // reads; the operator, the argument's name, its shape and its dtype are filled in here.
   FaultSink fault_sink(const char* name, const ConstView& view, FaultSite site);
 
-  // Ends a call that made a sink: unless checks are deferred, waits and throws its first fault.
+  // Ends a call that made a sink. Unless checks are deferred, it waits and throws the first fault.
   void finish();
 
-  // Waits, then throws and clears the fault in `block`, if it holds one.
-  void raise_fault(FaultBlock* block);
+  // Waits for the stream. If the block holds a fault, clears it and throws its error.
+  void raise_fault(FaultBlockIndex index);
 
  private:
-  // Marks the context busy, also while the rest of the Call is being constructed.
+  // Marks the context busy. As a member, it is undone even if the rest of the constructor throws.
   class Claim {
    public:
     Claim(Runtime& runtime, const char* op);
@@ -89,6 +110,11 @@ class Call {
    private:
     Runtime& runtime_;
   };
+
+  bool addresses_in(const ConstView& view) const {
+    return capabilities().buffers_are_addresses || view.device != runtime_.device;
+  }
+  [[noreturn]] void refuse_kernel(const char* kernel) const;
 
   const char* op_;
   Runtime& runtime_;

@@ -1,11 +1,9 @@
 #include "logitkit/check_indices.h"
 
 #include "core/text.h"
-#include "cpu/check_indices.h"
-#include "cuda/check_indices.h"
-#include "math/ids.h"
 #include "ops/call.h"
 #include "ops/id_error.h"
+#include "problems/check_indices.h"
 
 namespace logitkit {
 namespace {
@@ -24,18 +22,14 @@ void check_indices(Context& context, const ConstView& ids, int64_t size,
   call.check_integer("ids", ids);
   if (size < 0) call.fail("size", size, text("size is ", size, ", but must be at least 0."));
 
-  const FaultSink faults = call.fault_sink("ids", ids,
-                                           {.raise = raise_bad_index,
-                                            .has_ignore_index = options.ignore_index.has_value(),
-                                            .ignore_index = options.ignore_index.value_or(0),
-                                            .bound = size});
-  const CheckIndicesProblem problem{ids.data, ids.dtype, fold_layout<1>(ids.shape, {ids.strides}),
-                                    IdRule::of(faults.site), faults};
-  if (!call.on_cuda()) {
-    cpu::check_indices(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::check_indices(call.runtime(), problem);
-  }
+  const FaultSite site{.raise = raise_bad_index,
+                       .has_ignore_index = options.ignore_index.has_value(),
+                       .ignore_index = options.ignore_index.value_or(0),
+                       .bound = size};
+  const CheckIndicesProblem problem{memory_of(ids), ids.dtype,
+                                    fold_layout<1>(ids.shape, {ids.strides}),
+                                    id_range(site, ids.dtype), call.fault_sink("ids", ids, site)};
+  call.run(&Backend::check_indices, problem);
   call.finish();
 }
 

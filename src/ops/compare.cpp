@@ -4,10 +4,8 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "cpu/compare.h"
-#include "cuda/compare.h"
-#include "math/compare.h"
 #include "ops/call.h"
+#include "rules/compare.h"
 
 namespace logitkit {
 namespace {
@@ -122,16 +120,11 @@ Comparison compare(Context& context, const ConstView& actual, const ConstView& g
     call.fail("stream", {}, "the stream is capturing a graph. Compare after the graph has run.");
   }
   const Precision precision = coarser_precision(actual_dtype, golden_dtype);
-  const CompareProblem problem{{actual.data, golden.data},
+  const CompareProblem problem{{memory_of(actual), memory_of(golden)},
                                {actual_dtype, golden_dtype},
                                fold_layout<2>(actual.shape, {actual.strides, golden.strides}),
                                check_options(call, options, precision)};
-  Differences found{};
-  if (!call.on_cuda()) {
-    found = cpu::compare(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    found = cuda::compare(call.runtime(), problem);
-  }
+  const Differences found = call.run(&Backend::compare, problem);
   Comparison result = summarize(found, actual.shape);
   if (options.rule == CompareRule::kCann && !problem.both_integers()) {
     result.passed =

@@ -4,10 +4,8 @@
 #include <string_view>
 #include <utility>
 
-#include "core/runtime.h"
+#include "backend.h"
 #include "core/text.h"
-#include "cpu/driver.h"
-#include "cuda/driver.h"
 #include "logitkit/error.h"
 #include "ops/call.h"
 
@@ -43,24 +41,7 @@ std::unique_ptr<Runtime> make_runtime(const ContextOptions& options) {
     refuse("allocator", {}, "allocator needs both allocate and deallocate.");
   }
   const SimdTarget target = choose_simd_target(options.simd_target);
-  const Device device = options.device;
-  if (device == Device{}) {
-    return std::make_unique<Runtime>(options, cpu::make_driver(),
-                                     given.allocate ? given : cpu::default_allocator(), target);
-  }
-  if (device.type != DeviceType::kCuda) {
-    const auto type = static_cast<int64_t>(device.type);
-    refuse("device", type,
-           text("device has type ", type, " and index ", device.index,
-                ", but logitkit serves the CPU (type 0, index 0) and CUDA (type 1)."));
-  }
-  if constexpr (kBuiltWithCuda) {
-    return std::make_unique<Runtime>(options, cuda::make_driver(device.index),
-                                     given.allocate ? given : cuda::default_allocator(), target);
-  }
-  refuse<DeviceError>("device", text(device),
-                      text("device is ", device,
-                           ", but this logitkit was built without CUDA. Build it with nvcc."));
+  return std::make_unique<Runtime>(options, open_backend(options.device), target);
 }
 
 }  // namespace
@@ -104,20 +85,21 @@ void Context::check() {
   if (call.is_capturing()) {
     call.fail("stream", {}, "the stream is capturing a graph. Check after the graph has run.");
   }
-  call.raise_fault(&call.runtime().driver->control()->deferred);
+  call.raise_fault(kDeferredFaults);
 }
 
 size_t Context::workspace_bytes() const { return runtime_of(*this).workspace.bytes_held(); }
 
 Info info() {
+  const BackendKind* cuda = find_backend(DeviceType::kCuda);
   Info facts{.version = LOGITKIT_VERSION,
              .simd_target = simd_target_name(choose_simd_target("")),
              .num_threads = available_threads(),
-             .built_with_cuda = kBuiltWithCuda};
+             .built_with_cuda = cuda != nullptr};
   for (const SimdTarget target : supported_simd_targets()) {
     facts.simd_targets.emplace_back(simd_target_name(target));
   }
-  if constexpr (kBuiltWithCuda) facts.cuda_devices = cuda::device_names();
+  if (cuda != nullptr) facts.cuda_devices = cuda->device_names();
   return facts;
 }
 

@@ -6,10 +6,9 @@
 
 #include "core/overlap.h"
 #include "core/text.h"
-#include "cpu/cross_entropy.h"
-#include "cuda/cross_entropy.h"
 #include "ops/axis.h"
 #include "ops/id_error.h"
+#include "rules/number.h"
 
 namespace logitkit {
 namespace {
@@ -208,9 +207,9 @@ void check_no_overlap(const Call& call, const CrossEntropyRequest& request,
 }
 
 template <class Void>
-ClassTensor<Void> class_tensor(const std::optional<BasicView<Void>>& view, int axis) {
+AxisTensor<Void> class_tensor(const std::optional<BasicView<Void>>& view, int axis) {
   if (!view) return {};
-  return {view->data, view->dtype, axis < 0 ? 0 : view->strides[axis]};
+  return {memory_of(*view), view->dtype, axis < 0 ? 0 : view->strides[axis]};
 }
 
 }  // namespace
@@ -231,9 +230,9 @@ NumberSource number_source(const Call& call, const char* name, const NumberOrVie
   if (tensor == nullptr) return {.value = std::get<double>(number)};
   call.check_view_anywhere(name, *tensor);
   if (!is_integer(tensor->dtype)) call.check_float(name, *tensor);
-  const NumberSource source{.data = tensor->data, .dtype = tensor->dtype};
+  const NumberSource source{.data = memory_of(*tensor), .dtype = tensor->dtype};
   if (tensor->device == Device{} && element_count(tensor->shape) == 1) {
-    return {.value = source.load()};
+    return {.value = load_number(source)};
   }
   call.check_view(name, *tensor);
   return source;
@@ -272,26 +271,26 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
   const Dims loss_shape = per_position ? positions : Dims{};
   check_outputs(call, request, positions, loss_shape);
 
-  CrossEntropyProblem problem{.num_classes = input.shape[axis],
-                              .classes_are_inner = is_inner_axis(input, axis),
-                              .logits = class_tensor<const void>(input, axis),
-                              .target = class_tensor<const void>(target, soft ? axis : -1),
-                              .weight = class_tensor(options.weight, 0),
-                              .loss = class_tensor(request.loss, -1),
-                              .grad = class_tensor(request.grads.input, axis),
-                              .target_grad = class_tensor(request.grads.target, axis),
-                              .stats_out = request.stats_out ? request.stats_out->data : nullptr,
-                              .stats_in = request.stats_in ? request.stats_in->data : nullptr,
-                              .upstream = number_source(call, "upstream", request.upstream),
-                              .normalizer = options.normalizer
-                                                ? normalizer_source(call, *options.normalizer)
-                                                : NumberSource{},
-                              .has_normalizer = options.normalizer.has_value(),
-                              .reduction = options.reduction,
-                              .smoothing = options.label_smoothing,
-                              .logit_scale = options.logit_scale,
-                              .softcap = softcap_of(options),
-                              .z_loss = options.z_loss};
+  CrossEntropyProblem problem{
+      .num_classes = input.shape[axis],
+      .classes_are_inner = is_inner_axis(input, axis),
+      .logits = class_tensor<const void>(input, axis),
+      .target = class_tensor<const void>(target, soft ? axis : -1),
+      .weight = class_tensor(options.weight, 0),
+      .loss = class_tensor(request.loss, -1),
+      .grad = class_tensor(request.grads.input, axis),
+      .target_grad = class_tensor(request.grads.target, axis),
+      .stats_out = request.stats_out ? memory_of(*request.stats_out) : nullptr,
+      .stats_in = request.stats_in ? memory_of(*request.stats_in) : nullptr,
+      .upstream = number_source(call, "upstream", request.upstream),
+      .normalizer =
+          options.normalizer ? normalizer_source(call, *options.normalizer) : NumberSource{},
+      .has_normalizer = options.normalizer.has_value(),
+      .reduction = options.reduction,
+      .smoothing = options.label_smoothing,
+      .logit_scale = options.logit_scale,
+      .softcap = softcap_of(options),
+      .z_loss = options.z_loss};
   if (request.slice != nullptr) problem.slice = *request.slice;
   const auto position_strides = [&](const std::optional<View>& view) {
     return view ? without_axis(view->strides, axis) : Dims{};
@@ -305,30 +304,22 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
   check_no_overlap(call, request, options);
 
   if (!soft) {
-    problem.faults = call.fault_sink("target", target,
-                                     {.raise = raise_bad_target,
-                                      .has_ignore_index = true,
-                                      .ignore_index = options.ignore_index,
-                                      .bound = problem.vocab_size()});
-    problem.ids = IdRule::of(problem.faults.site);
+    const FaultSite site{
+        .raise = request.raise_bad_id != nullptr ? request.raise_bad_id : raise_bad_target,
+        .has_ignore_index = true,
+        .ignore_index = options.ignore_index,
+        .bound = problem.vocab_size()};
+    problem.faults = call.fault_sink(request.target_name, target, site);
+    problem.ids = id_range(site, target.dtype);
   }
   return problem;
-}
-
-void run_cross_entropy(Call& call, const CrossEntropyProblem& problem) {
-  const Workspace::Scope scope(call.runtime().workspace);
-  if (!call.on_cuda()) {
-    cpu::cross_entropy(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::cross_entropy(call.runtime(), problem);
-  }
 }
 
 void cross_entropy_call(Context& context, const char* op, const CrossEntropyRequest& request,
                         const CrossEntropyOptions& options) {
   Call call(context, op);
   if (!request.loss) call.never_wait();
-  run_cross_entropy(call, plan_cross_entropy(call, request, options));
+  call.run(&Backend::cross_entropy, plan_cross_entropy(call, request, options));
   call.finish();
 }
 

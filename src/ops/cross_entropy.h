@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "logitkit/cross_entropy.h"
-#include "math/cross_entropy.h"
 #include "ops/call.h"
+#include "problems/cross_entropy.h"
 
 namespace logitkit {
 
@@ -19,11 +19,14 @@ struct CrossEntropyRequest {
   std::optional<ConstView> stats_in{};
   CrossEntropyGrads grads{};
   NumberOrView upstream = 1.0;
-  // What the caller's signature calls these two.
+  // The names that the public function gives these arguments, for messages.
   const char* input_name = "input";
   const char* grad_name = "grad";
   // If `input` holds only some of the classes.
   const VocabularySlice* slice = nullptr;
+  // The name and the wording in the error for a bad id. Null is the wording for class labels.
+  const char* target_name = "target";
+  void (*raise_bad_id)(const Fault&) = nullptr;
 };
 
 // For a scale, a cap or a temperature.
@@ -42,8 +45,6 @@ Reduction parse_reduction(const char* op, std::string_view name);
 // Checks the request and folds it into what the back ends take.
 CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& request,
                                        const CrossEntropyOptions& options);
-
-void run_cross_entropy(Call& call, const CrossEntropyProblem& problem);
 
 // A whole call. One without a loss is a backward call.
 void cross_entropy_call(Context& context, const char* op, const CrossEntropyRequest& request,

@@ -1,6 +1,7 @@
 #include "logitkit/embedding.h"
 
 #include "core/dtype.h"
+#include "core/overlap.h"
 #include "core/text.h"
 #include "ops/call.h"
 #include "ops/id_error.h"
@@ -25,8 +26,7 @@ void raise_outside_table(const Fault& fault) {
 // that.
 ConstView as_if_aligned(ConstView table) {
   if (table.device != Device{} || table.data == nullptr || !is_known(table.dtype)) return table;
-  const size_t excess = reinterpret_cast<uintptr_t>(table.data) % dtype_size(table.dtype);
-  table.data = static_cast<const char*>(table.data) - excess;
+  table.offset -= static_cast<int64_t>(start_of(table, true) % dtype_size(table.dtype));
   return table;
 }
 

@@ -35,8 +35,8 @@ Lookup plan(const Call& call, const char* name, const ConstView& table, int dim,
                 index, raise_outside_axis,  call.check_axis(name, table, dim)};
   // As in PyTorch, an index without ids may have any shape.
   if (element_count(index.shape) == 0) {
-    lookup.table = {table.data, table.dtype, {0}, {0}, table.device};
-    lookup.ids = {index.data, index.dtype, {0}, {0}, index.device};
+    lookup.table = reshaped(table, {0}, {0});
+    lookup.ids = reshaped(index, {0}, {0});
     lookup.axis = 0;
   } else {
     check_index_shape(call, lookup, table.shape);

@@ -42,10 +42,16 @@ std::string cast_note(const Fault& fault) {
 
 }  // namespace
 
+// Ids compare by value: no unsigned id equals a negative ignore_index, though a uint64's bits may.
+IdRange id_range(const FaultSite& site, DType dtype) {
+  const bool reachable = site.ignore_index >= 0 || !is_unsigned(dtype);
+  return {site.bound, site.ignore_index, site.has_ignore_index && reachable};
+}
+
 std::vector<int64_t> position_of(const Fault& fault) {
-  std::vector<int64_t> position(fault.site.rank);
+  std::vector<int64_t> position(fault.site.shape.size());
   int64_t index = fault.position;
-  for (int axis = fault.site.rank - 1; axis >= 0; --axis) {
+  for (int axis = fault.site.shape.size() - 1; axis >= 0; --axis) {
     position[axis] = index % fault.site.shape[axis];
     index /= fault.site.shape[axis];
   }

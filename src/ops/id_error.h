@@ -5,10 +5,15 @@
 #include <string_view>
 #include <vector>
 
-#include "core/fault.h"
+#include "core/fault_sites.h"
+#include "problems/operands.h"
 
 namespace logitkit {
 
+// The valid ids of a site whose ids have `dtype`.
+IdRange id_range(const FaultSite& site, DType dtype);
+
+// The index of the faulty element on each axis of the argument.
 std::vector<int64_t> position_of(const Fault& fault);
 
 // "target[3, 17]", or the bare name for a tensor of shape ().

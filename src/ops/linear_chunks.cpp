@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstddef>
 
 #include "core/matrix.h"
 #include "ops/cross_entropy.h"
@@ -13,10 +14,6 @@
 namespace logitkit {
 namespace {
 
-// Every chunk reads the weight and rewrites its gradient. These give a large model's chunks the
-// hundreds (CPU) or thousands (GPU) of tokens that hide it.
-constexpr int64_t kCpuBudget = int64_t{128} << 20;
-constexpr int64_t kGpuBudget = int64_t{1} << 30;
 // One part in this many of the budget is left to the products' tiles and the kernels' scratch.
 constexpr int64_t kScratchShare = 8;
 // With less, the tiles would be so small that calling the provider took much of the time.
@@ -26,9 +23,6 @@ constexpr int64_t kBytesPerToken = 6 * 8 + 1;
 // Products are fastest on whole register tiles, and tensor cores need aligned rows.
 constexpr int64_t kRowStep = 32;
 constexpr int64_t kLineBytes = 64;
-// Rows that lie a multiple of this apart compete for the same few sets of a CPU's cache.
-constexpr int64_t kAliasingBytes = 1024;
-
 // oneDNN compiles a kernel for each shape of a half-precision product, and keeps about 0.7 MB for
 // each. So those products take few numbers of rows: the powers of two up to 16, and from there this
 // many sizes between one power of two and the next, at least 16 apart. Above 128 rows that adds
@@ -49,8 +43,8 @@ using Tokens = CrossEntropyProblem;
 
 // One number for each token, as rows of one column.
 template <class Void, int kOperands>
-TokenRows<Void> numbers_of(Void* data, DType dtype, const Layout<kOperands>& all, int operand,
-                           const int64_t* positions) {
+TokenRows<Void> numbers_of(Memory<Void> data, DType dtype, const Layout<kOperands>& all,
+                           int operand, Memory<const int64_t> positions) {
   Layout<1> layout{.rank = all.rank, .count = all.count};
   for (int axis = 0; axis < all.rank; ++axis) {
     layout.shape[axis] = all.shape[axis];
@@ -61,7 +55,7 @@ TokenRows<Void> numbers_of(Void* data, DType dtype, const Layout<kOperands>& all
 
 template <class Void>
 BasicView<Void> as_row(const BasicView<Void>& vector) {
-  return {vector.data, vector.dtype, {1, vector.shape[0]}, {0, vector.strides[0]}, vector.device};
+  return reshaped(vector, {1, vector.shape[0]}, {0, vector.strides[0]});
 }
 
 class ChunkLoop {
@@ -79,7 +73,7 @@ class ChunkLoop {
         operands_(head.input.dtype),
         real_(real_dtype(operands_)),
         wants_grads_(head.grads.input || head.grads.linear_weight || head.grads.linear_bias),
-        budget_(head.options.workspace_bytes.value_or(call.on_cuda() ? kGpuBudget : kCpuBudget)),
+        budget_(head.options.workspace_bytes.value_or(call.capabilities().chunk_budget)),
         products_(call, head.options.matmul, operands_, tile_bytes()) {}
 
   void run() {
@@ -100,6 +94,8 @@ class ChunkLoop {
     return head_.grads.linear_bias ? std::optional(as_row(*head_.grads.linear_bias)) : std::nullopt;
   }
 
+  bool keeps_few_shapes() const { return call_.capabilities().half_matmul_is_compiled_for_shapes; }
+
   DType logits_dtype() const { return whole_.tokens.logits.dtype; }
 
   // The products' tiles get most of the scratch, but no more than all the logits would take, so
@@ -117,14 +113,15 @@ class ChunkLoop {
   // Half-precision rows stay dense on a CPU, where a provider may copy any others.
   int64_t logits_pitch(DType dtype) const {
     const int64_t size = dtype_size(dtype);
-    if (!call_.on_cuda() && size == 2) return num_classes_;
+    if (keeps_few_shapes() && size == 2) return num_classes_;
     const int64_t bytes = ceil_div(num_classes_ * size, kLineBytes) * kLineBytes;
-    return (bytes + (!call_.on_cuda() && bytes % kAliasingBytes == 0 ? kLineBytes : 0)) / size;
+    const int64_t aliasing = call_.capabilities().aliasing_pitch;
+    return (bytes + (aliasing > 0 && bytes % aliasing == 0 ? kLineBytes : 0)) / size;
   }
 
   // The next number of rows that this call's products should have.
   int64_t rounded_up(int64_t rows) const {
-    return !call_.on_cuda() && operands_ != real_ ? next_standard_size(rows) : rows;
+    return keeps_few_shapes() && operands_ != real_ ? next_standard_size(rows) : rows;
   }
 
   // Ranks must cut their tokens alike, so this depends on nothing that differs between them.
@@ -151,21 +148,21 @@ class ChunkLoop {
 
   // All buffers are one block, so that calls of other shapes reuse it and do not add to it.
   void take_buffers() {
-    char* block = nullptr;
+    Memory<char> block = nullptr;
     int64_t used = 0;
     const auto matrix = [&](int64_t rows, int64_t columns, DType dtype, bool padded = false) {
       constexpr auto kAlignment = static_cast<int64_t>(Workspace::kAlignment);
       const int64_t pitch = padded ? logits_pitch(dtype) : columns;
-      void* data = block != nullptr ? block + used : nullptr;
+      const Memory<char> start = block.plus(used);
       used += ceil_div(rows * pitch * dtype_size(dtype), kAlignment) * kAlignment;
-      return View{data, dtype, {rows, columns}, {pitch, 1}, runtime_.device};
+      return view_of(start, dtype, {rows, columns}, {pitch, 1}, runtime_.device);
     };
     const auto lay_out = [&] {
       const int64_t rows = most_rows();
-      totals_ = static_cast<TokenTotals*>(matrix(1, sizeof(TokenTotals), DType::kUInt8).data);
-      positions_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
-      ids_ = static_cast<int64_t*>(matrix(num_tokens_, 1, DType::kInt64).data);
-      correct_ = static_cast<bool*>(matrix(num_tokens_, 1, DType::kBool).data);
+      totals_ = memory_of(matrix(1, sizeof(TokenTotals), DType::kUInt8)).as<TokenTotals>();
+      positions_ = memory_of(matrix(num_tokens_, 1, DType::kInt64)).as<int64_t>();
+      ids_ = memory_of(matrix(num_tokens_, 1, DType::kInt64)).as<int64_t>();
+      correct_ = memory_of(matrix(num_tokens_, 1, DType::kBool)).as<bool>();
       for (View* numbers : {&losses_, &entropies_, &upstream_, &entropy_upstream_}) {
         *numbers = matrix(num_tokens_, 1, real_);
       }
@@ -177,19 +174,22 @@ class ChunkLoop {
       logits_grad_ = narrows ? matrix(rows, num_classes_, operands_, true) : logits_;
     };
     lay_out();
-    block = runtime_.workspace.take<char>(used);
+    block = runtime_.workspace.reserve<char>(used);
     used = 0;
     lay_out();
   }
 
   // A bad id ends the call here, before any product or exchange with another rank.
   void choose_tokens() {
-    const bool drops = !call_.on_cuda() || !(runtime_.deferred_checks || call_.is_capturing());
-    run_step(call_, TokenChoice{whole_.tokens, drops, positions_, ids_, totals_});
+    const bool drops = !call_.capabilities().is_asynchronous ||
+                       !(runtime_.deferred_checks || call_.is_capturing());
+    call_.run(&Backend::choose_tokens,
+              TokenChoice{whole_.tokens, drops, positions_, ids_, totals_});
     call_.finish();
     num_chosen_ = num_tokens_;
     if (!drops) return;
-    runtime_.driver->download(&num_chosen_, &totals_->chosen, sizeof num_chosen_, runtime_.stream);
+    runtime_.backend->download(&num_chosen_, totals_.plus_bytes(offsetof(TokenTotals, chosen)),
+                               sizeof num_chosen_, runtime_.stream);
   }
 
   void zero(const TokenRows<void>& rows, int64_t columns) {
@@ -200,8 +200,8 @@ class ChunkLoop {
     const auto sums_for = [&](const std::optional<View>& grad) -> std::optional<View> {
       if (grad && num_chosen_ == 0) zero(rows_of(*grad), grad->shape[1]);
       if (!grad || grad->dtype == real_ || !several_chunks) return grad;
-      return View{runtime_.workspace.take<float>(element_count(grad->shape)), real_, grad->shape,
-                  contiguous_strides(grad->shape), grad->device};
+      return view_of(runtime_.workspace.reserve<float>(element_count(grad->shape)), real_,
+                     grad->shape, contiguous_strides(grad->shape), grad->device);
     };
     weight_sums_ = sums_for(head_.grads.linear_weight);
     bias_sums_ = sums_for(bias_grad());
@@ -240,8 +240,8 @@ class ChunkLoop {
     const View hidden = submatrix(hidden_, 0, 0, padded, hidden_size_);
     const View logits = submatrix(logits_, 0, 0, padded, num_classes_);
     zero_spare_rows(hidden);
-    copy_rows(call_, {rows_of(head_.input, positions_ + first), rows_of(hidden), rows, hidden_size_,
-                      false, ids_ + first});
+    copy_rows(call_, {rows_of(head_.input, positions_.plus(first)), rows_of(hidden), rows,
+                      hidden_size_, false, ids_.plus(first)});
     // The bias goes in first, so that a half-precision logit is rounded once.
     const std::optional<ConstView>& bias = head_.options.linear_bias;
     if (bias) {
@@ -254,14 +254,14 @@ class ChunkLoop {
     if (!wants_grads_) return;
 
     const View grad = submatrix(logits_grad_, 0, 0, padded, num_classes_);
-    if (grad.data != logits.data) copy_matrix(call_, logits, grad);
+    if (grad.dtype != logits.dtype) copy_matrix(call_, logits, grad);
     zero_spare_rows(grad);
     if (head_.grads.input) {
       const View hidden_grad = submatrix(hidden_grad_, 0, 0, padded, hidden_size_);
       products_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
-      copy_rows(call_,
-                {rows_of<const void>(hidden_grad), rows_of(*head_.grads.input, positions_ + first),
-                 rows, hidden_size_, false, ids_ + first});
+      copy_rows(call_, {rows_of<const void>(hidden_grad),
+                        rows_of(*head_.grads.input, positions_.plus(first)), rows, hidden_size_,
+                        false, ids_.plus(first)});
     }
     if (weight_sums_) {
       products_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);
@@ -275,7 +275,7 @@ class ChunkLoop {
   // The whole call's problem, moved onto one chunk's buffers.
   TokenLogprobsProblem chunk_problem(int64_t first, int64_t rows) const {
     const auto from_first = [&](const View& numbers) {
-      return submatrix(numbers, first, 0, rows, 1).data;
+      return memory_of(submatrix(numbers, first, 0, rows, 1));
     };
     const auto move_upstream = [&](NumberSource& upstream, const View& gathered) {
       if (!is_per_token(upstream)) return Dims{};
@@ -291,20 +291,21 @@ class ChunkLoop {
     chunk.positions = fold_layout<TokenLogprobsProblem::kOperands>(
         {rows}, {next, move_upstream(chunk.entropy_upstream, entropy_upstream_)});
     tokens.classes_are_inner = true;
-    tokens.logits = {logits_.data, logits_.dtype, 1};
-    tokens.grad = {wants_grads_ ? logits_.data : nullptr, logits_.dtype, 1};
-    tokens.target = {ids_ + first, DType::kInt64, 0};
+    tokens.logits = {memory_of(logits_), logits_.dtype, 1};
+    tokens.grad = {wants_grads_ ? memory_of(logits_) : nullptr, logits_.dtype, 1};
+    tokens.target = {ids_.plus(first), DType::kInt64, 0};
     tokens.ids = {tokens.ids.bound, kIgnoredToken, true};
-    tokens.faults.block = &runtime_.driver->control()->discarded;  // choose_tokens has reported.
+    // choose_tokens has already reported any bad id.
+    tokens.faults.block = call_.backend().fault_blocks().plus(kDiscardedFaults);
     tokens.logits_are_scratch = true;
     tokens.loss = {from_first(losses_), real_, 0};
     if (tokens.reduction == Reduction::kMean && !tokens.has_normalizer) {
-      tokens.normalizer = {&totals_->weight, DType::kFloat64};
+      tokens.normalizer = {totals_.plus_bytes(offsetof(TokenTotals, weight)), DType::kFloat64};
       tokens.has_normalizer = true;
     }
     tokens.reduction = Reduction::kNone;
     if (chunk.entropy.data != nullptr || stats_) chunk.entropy = {from_first(entropies_), real_, 0};
-    if (stats_) chunk.correct = correct_ + first;
+    if (stats_) chunk.correct = correct_.plus(first);
     return chunk;
   }
 
@@ -315,11 +316,11 @@ class ChunkLoop {
     chunk.tokens.loss.data = nullptr;
     chunk.tokens.grad.data = nullptr;
     run_token_logprobs(call_, chunk);
-    run_cross_entropy(call_, tokens);
+    call_.run(&Backend::cross_entropy, tokens);
   }
 
   void finish_gradient(const std::optional<View>& sums, const std::optional<View>& grad) {
-    if (sums && sums->data != grad->data) copy_matrix(call_, *sums, *grad);
+    if (sums && sums->dtype != grad->dtype) copy_matrix(call_, *sums, *grad);
   }
 
   void scatter(const View& numbers, TokenRows<void> to) {
@@ -337,15 +338,15 @@ class ChunkLoop {
     }
     scatter(entropies_, numbers_of(whole_.entropy.data, whole_.entropy.dtype, whole_.positions,
                                    TokenLogprobsProblem::kEntropy, nullptr));
-    TokenSum sum{tokens, num_chosen_, totals_, real_, losses_.data};
+    TokenSum sum{tokens, num_chosen_, totals_, real_, memory_of(losses_)};
     if (stats_) {
-      sum.entropies = entropies_.data;
+      sum.entropies = memory_of(entropies_);
       sum.correct = correct_;
-      sum.counted_out = static_cast<int64_t*>(stats_->counted.data);
-      sum.correct_out = static_cast<int64_t*>(stats_->correct.data);
-      sum.entropy_out = {stats_->entropy.data, stats_->entropy.dtype, 0};
+      sum.counted_out = memory_of(stats_->counted).as<int64_t>();
+      sum.correct_out = memory_of(stats_->correct).as<int64_t>();
+      sum.entropy_out = {memory_of(stats_->entropy), stats_->entropy.dtype, 0};
     }
-    if (stats_ || tokens.reduces_loss()) run_step(call_, sum);
+    if (stats_ || tokens.reduces_loss()) call_.run(&Backend::sum_tokens, sum);
   }
 
   Call& call_;
@@ -364,10 +365,10 @@ class ChunkLoop {
 
   // For each chosen token.
   int64_t num_chosen_ = 0;
-  TokenTotals* totals_ = nullptr;
-  int64_t* positions_ = nullptr;
-  int64_t* ids_ = nullptr;
-  bool* correct_ = nullptr;
+  Memory<TokenTotals> totals_ = nullptr;
+  Memory<int64_t> positions_ = nullptr;
+  Memory<int64_t> ids_ = nullptr;
+  Memory<bool> correct_ = nullptr;
   View losses_;
   View entropies_;
   View upstream_;

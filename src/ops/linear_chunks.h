@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "math/token_logprobs.h"
 #include "ops/call.h"
 #include "ops/linear_cross_entropy.h"
+#include "problems/token_logprobs.h"
 
 namespace logitkit {
 

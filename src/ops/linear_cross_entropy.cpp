@@ -72,7 +72,8 @@ ConstView check_head(const Call& call, const LinearHead& head, const char* ids_n
               text("workspace_bytes is ", *bytes, ", but must be above 0."));
   }
 
-  ConstView logits{call.runtime().driver->control(), logits_dtype, ids.shape, {}, input.device};
+  ConstView logits =
+      view_of(call.backend().fault_blocks(), logits_dtype, ids.shape, {}, input.device);
   logits.shape.push_back(weight.shape[0]);
   for (int axis = 0; axis < logits.rank(); ++axis) logits.strides.push_back(0);
   return logits;

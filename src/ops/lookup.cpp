@@ -9,10 +9,8 @@
 #include "core/dtype.h"
 #include "core/layout.h"
 #include "core/text.h"
-#include "cpu/lookup.h"
-#include "cuda/lookup.h"
-#include "math/lookup.h"
 #include "ops/id_error.h"
+#include "problems/lookup.h"
 
 namespace logitkit {
 namespace {
@@ -70,7 +68,7 @@ IdAxis id_axis(Call& call, const Lookup& lookup, int64_t stride_factor) {
                                           {scaled(strides, stride_factor)});
   // A uint64 that reads as negative is a huge id.
   const bool wraps = lookup.wraps && !is_unsigned(lookup.ids.dtype);
-  return {.ids = lookup.ids.data,
+  return {.ids = memory_of(lookup.ids),
           .dtype = lookup.ids.dtype,
           .places = places,
           .wrap = wraps ? places.count : 0,
@@ -79,29 +77,13 @@ IdAxis id_axis(Call& call, const Lookup& lookup, int64_t stride_factor) {
                                     {.raise = lookup.raise, .bound = places.count})};
 }
 
-void dispatch(Call& call, const LookupProblem& problem) {
-  if (problem.items.count == 0) return;
-  if (!call.on_cuda()) {
-    cpu::lookup(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::lookup(call.runtime(), problem);
-  }
-}
-
-void dispatch(Call& call, const LookupBackwardProblem& problem) {
-  if (!call.on_cuda()) {
-    cpu::lookup_backward(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::lookup_backward(call.runtime(), problem);
-  }
-}
-
 // For when nothing is to be moved.
 void only_check_ids(Call& call, const Lookup& lookup) {
   const ConstView& ids = lookup.ids;
   const Layout<4> items =
       fold_layout<4>(ids.shape, {Dims{}, Dims{}, ids.strides, contiguous_strides(ids.shape)});
-  dispatch(call, LookupProblem{.items = items, .axis = id_axis(call, lookup, 0)});
+  if (items.count > 0)
+    call.run(&Backend::lookup, {.items = items, .axis = id_axis(call, lookup, 0)});
 }
 
 // Makes the last axis part of each item, if it is dense on both sides and under one id.
@@ -147,8 +129,8 @@ void sum_gradient(Call& call, const Lookup& lookup, const ConstView& upstream, c
     (in_list ? list : lines).add(size, steps);
   });
   LookupBackwardProblem problem{
-      .upstream = upstream.data,
-      .grad = grad.data,
+      .upstream = memory_of(upstream),
+      .grad = memory_of(grad),
       .dtype = parts == 2 ? real : grad.dtype,
       .lines = lines.fold(),
       .list = list.fold(),
@@ -157,12 +139,12 @@ void sum_gradient(Call& call, const Lookup& lookup, const ConstView& upstream, c
       .ascends = lookup.ascends,
       .padding = lookup.padding,
       .axis = id_axis(call, lookup, parts)};
-  dispatch(call, problem);
+  call.run(&Backend::lookup_backward, problem);
   if (parts == 1) return;
   const bool has_terms = element_count(upstream.shape) > 0;
-  problem.upstream = static_cast<const char*>(upstream.data) + (has_terms ? dtype_size(real) : 0);
-  problem.grad = static_cast<char*>(grad.data) + dtype_size(real);
-  dispatch(call, problem);
+  problem.upstream = problem.upstream.plus_bytes(has_terms ? dtype_size(real) : 0);
+  problem.grad = problem.grad.plus_bytes(dtype_size(real));
+  call.run(&Backend::lookup_backward, problem);
 }
 
 }  // namespace
@@ -195,14 +177,14 @@ void run_lookup(Call& call, const Lookup& lookup, const View& out) {
     axes.add(size, steps);
   });
   // Ones in every bit are NaN as a float, and -1 as an integer.
-  LookupProblem problem{.table = static_cast<const char*>(lookup.table.data),
-                        .out = static_cast<char*>(out.data),
+  LookupProblem problem{.table = memory_of(lookup.table).as<const char>(),
+                        .out = memory_of(out).as<char>(),
                         .items = axes.fold(),
                         .item_bytes = bytes,
                         .filler = static_cast<uint8_t>(out.dtype == DType::kBool ? 1 : 0xFF),
                         .axis = id_axis(call, lookup, bytes)};
   absorb_last_axis(problem);
-  dispatch(call, problem);
+  call.run(&Backend::lookup, problem);
   call.finish();
 }
 

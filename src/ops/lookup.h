@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
-#include "core/fault.h"
 #include "logitkit/tensor.h"
+#include "ops/axis.h"
 #include "ops/call.h"
 
 namespace logitkit {
@@ -50,12 +50,6 @@ void check_gradients(const Call& call, const ConstView& upstream, const View& gr
 
 // Ids where a mask could stand too.
 void check_not_uint8(const Call& call, const char* name, const ConstView& ids);
-
-// A tensor of shape () as one of shape (1).
-template <class Void>
-BasicView<Void> with_an_axis(const BasicView<Void>& view) {
-  return view.rank() > 0 ? view : BasicView<Void>{view.data, view.dtype, {1}, {1}, view.device};
-}
 
 // The IndexError of index_select and gather.
 void raise_outside_axis(const Fault& fault);

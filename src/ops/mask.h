@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "logitkit/tensor.h"
-#include "math/masked_select.h"
 #include "ops/call.h"
+#include "problems/masked_select.h"
 
 namespace logitkit {
 
@@ -32,11 +32,10 @@ class Mask {
  private:
   FaultSink length_sink(const ConstView& upstream) const;
   ConstView offsets(int64_t count, const FaultSink& faults) const;
-  void dispatch(const MaskProblem& problem) const;
 
   Call& call_;
   const char* name_;
-  CountedMask counted_{};
+  CountedMask counted_;
 };
 
 }  // namespace logitkit

@@ -33,7 +33,7 @@ ConstView broadcast_mask(const Call& call, const char* name, const ConstView& ma
               text("mask has shape ", mask.shape, ", which does not broadcast with ", name,
                    "'s shape ", masked.shape, "."));
   }
-  const ConstView broadcast{mask.data, mask.dtype, shape, *strides, mask.device};
+  const ConstView broadcast = reshaped(mask, shape, *strides);
   call.check_view("mask", broadcast);
   return broadcast;
 }

@@ -5,8 +5,6 @@
 
 #include "core/matrix.h"
 #include "core/text.h"
-#include "cpu/matmul.h"
-#include "cuda/matmul.h"
 
 namespace logitkit {
 namespace {
@@ -29,30 +27,22 @@ bool is_result(const ConstView& m) { return is_row_major(tidy(m)); }
 bool is_operand(const ConstView& m) { return is_result(m) || is_result(transposed(m)); }
 
 std::unique_ptr<Matmul> built_in_provider(const Call& call) {
-  std::unique_ptr<Matmul> provider;
-  if (!call.on_cuda()) {
-    provider = cpu::make_matmul(call.runtime());
-  } else if constexpr (kBuiltWithCuda) {
-    provider = cuda::make_matmul(call.runtime());
-  }
-  if (provider) return provider;
+  if (auto provider = call.backend().make_matmul(call.runtime())) return provider;
   call.fail<DeviceError>(
       "matmul", {},
-      text("matmul is null, and ", call.on_cuda() ? "cuBLAS" : "oneDNN",
+      text("matmul is null, and ", call.capabilities().matmul_library,
            " was missing when logitkit was built, or is now. Install it, or pass a Matmul."));
 }
 
 }  // namespace
 
 bool has_builtin_matmul(DeviceType device) {
-  if constexpr (kBuiltWithCuda) {
-    if (device == DeviceType::kCuda) return cuda::has_matmul();
-  }
-  return device == DeviceType::kCpu && cpu::has_matmul();
+  const BackendKind* kind = find_backend(device);
+  return kind != nullptr && kind->has_matmul != nullptr && kind->has_matmul();
 }
 
 void copy_rows(Call& call, const RowCopy& copy) {
-  if (copy.rows > 0 && copy.columns > 0) run_step(call, copy);
+  if (copy.rows > 0 && copy.columns > 0) call.run(&Backend::copy_rows, copy);
 }
 
 void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumulate) {
@@ -98,10 +88,11 @@ void Products::multiply(const ConstView& a, const ConstView& b, const View& out,
 }
 
 void Products::submit(const ConstView& a, const ConstView& b, const View& out, bool accumulate) {
+  const auto lent = [&](const auto& matrix) { return call_.for_host_library(tidy(matrix)); };
   void* stream = call_.runtime().stream;
-  if (is_result(out)) return provider_->multiply({tidy(a), tidy(b), tidy(out), accumulate, stream});
+  if (is_result(out)) return provider_->multiply({lent(a), lent(b), lent(out), accumulate, stream});
   provider_->multiply(
-      {tidy(transposed(b)), tidy(transposed(a)), tidy(transposed(out)), accumulate, stream});
+      {lent(transposed(b)), lent(transposed(a)), lent(transposed(out)), accumulate, stream});
 }
 
 // Each element is one whole product, rounded once, and only then added to the wider sum.
@@ -151,8 +142,9 @@ ConstView Products::operand_tile(const ConstView& part, DType dtype, int slot) {
 
 View Products::tile(const Dims& shape, DType dtype, int slot) {
   const int64_t bytes = side_ * side_ * dtype_size(real_);
-  if (tiles_ == nullptr) tiles_ = call_.runtime().workspace.take<char>(kTiles * bytes);
-  return {tiles_ + slot * bytes, dtype, shape, contiguous_strides(shape), call_.runtime().device};
+  if (tiles_ == nullptr) tiles_ = call_.runtime().workspace.reserve<char>(kTiles * bytes);
+  return view_of(tiles_.plus(slot * bytes), dtype, shape, contiguous_strides(shape),
+                 call_.runtime().device);
 }
 
 }  // namespace logitkit

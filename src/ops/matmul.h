@@ -4,27 +4,17 @@
 #include <cstdint>
 #include <memory>
 
-#include "cpu/linear_cross_entropy.h"
-#include "cuda/linear_cross_entropy.h"
 #include "logitkit/matmul.h"
 #include "ops/call.h"
+#include "problems/linear_cross_entropy.h"
 
 namespace logitkit {
 
-template <class Step>
-void run_step(Call& call, const Step& step) {
-  if (!call.on_cuda()) {
-    cpu::run_step(call.runtime(), step);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::run_step(call.runtime(), step);
-  }
-}
-
 // The rows of a tensor whose last axis holds the columns.
 template <class Void>
-TokenRows<Void> rows_of(const BasicView<Void>& tensor, const int64_t* positions = nullptr) {
+TokenRows<Void> rows_of(const BasicView<Void>& tensor, Memory<const int64_t> positions = nullptr) {
   const int last = tensor.rank() - 1;
-  return {tensor.data, tensor.dtype,
+  return {memory_of(tensor), tensor.dtype,
           fold_layout<1>(without_axis(tensor.shape, last), {without_axis(tensor.strides, last)}),
           tensor.strides[last], positions};
 }
@@ -63,7 +53,7 @@ class Products {
   DType operands_;
   DType real_;
   int64_t side_;  // Of a square tile.
-  char* tiles_ = nullptr;
+  Memory<char> tiles_ = nullptr;
 };
 
 }  // namespace logitkit

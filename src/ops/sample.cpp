@@ -8,8 +8,6 @@
 #include <type_traits>
 
 #include "core/text.h"
-#include "cpu/sample.h"
-#include "cuda/sample.h"
 #include "ops/axis.h"
 #include "ops/sample_error.h"
 #include "ops/softmax.h"
@@ -121,14 +119,14 @@ class Planner {
 
   // Outputs come after all inputs.
   template <class T>
-  T* add_output(const char* name, const View& view, const Dims& shape) {
+  Memory<T> add_output(const char* name, const View& view, const Dims& shape) {
     check_tensor(call_, name, view, dtype_of<T>(), shape);
     for (int i = 0; i < num_inputs_; ++i) {
       call_.check_apart(name, view, {{inputs_[i].name, *inputs_[i].view}});
     }
     outputs_[num_outputs_] = view;
     remember(name, outputs_[num_outputs_++]);
-    return static_cast<T*>(view.data);
+    return memory_of(view).as<T>();
   }
 
   // Whether kernels must read the tensor. As in PyTorch, a CPU tensor of shape () goes with
@@ -142,7 +140,8 @@ class Planner {
                                  takes_floats ? "a float or " : "an ", "integer type."));
     }
     remember(name, tensor);
-    if (call_.on_cuda() && tensor.rank() == 0 && tensor.device == Device{}) return false;
+    if (tensor.rank() == 0 && tensor.device == Device{} && call_.runtime().device != tensor.device)
+      return false;
     call_.check_view(name, tensor);
     if (tensor.rank() > 0 && tensor.shape == rows_) {
       set_per_row(setting, tensor.strides);
@@ -164,9 +163,9 @@ class Planner {
     NumberSource& source = problem_.numbers[setting];
     source = {.value = static_cast<double>(given.value)};
     if (given.tensor) {
-      source = {given.tensor->data, given.tensor->dtype, 0};
+      source = {memory_of(*given.tensor), given.tensor->dtype, 0};
       if (add_setting(setting, *given.tensor, std::is_floating_point_v<T>)) return;
-      source = {.value = source.load()};
+      source = {.value = load_number(source)};
     }
     if (is_valid_setting(setting, source.value)) return;
     const char* name = operand_name(setting);
@@ -176,9 +175,9 @@ class Planner {
 
   BitsSource bits_source(SampleOperand setting, const PerRow<uint64_t>& given) {
     if (!given.tensor) return {.value = given.value};
-    const BitsSource source{given.tensor->data, given.tensor->dtype, 0};
+    const BitsSource source{memory_of(*given.tensor), given.tensor->dtype, 0};
     return add_setting(setting, *given.tensor, false) ? source
-                                                      : BitsSource{.value = source.load(0)};
+                                                      : BitsSource{.value = load_bits(source, 0)};
   }
 
   // Returns the length of a list.
@@ -201,8 +200,8 @@ class Planner {
                       " entries."));
     }
     remember(name, view);
-    problem_.lists[operand - kBiasValues] = {view.data, view.dtype, view.strides[last],
-                                             view.shape[last], 0};
+    problem_.lists[operand - kBiasValues] = {memory_of(view), view.dtype, view.strides[last],
+                                             view.shape[last]};
     return view.shape[last];
   }
 
@@ -244,11 +243,11 @@ void write_logprobs(const Call& call, const ConstView& logits, const SampleOutpu
   const int axis = logits.rank() - 1;
   LogprobsProblem problem{.logits = along_axis(logits, axis),
                           .normalizers = row_normalizers(call, logits),
-                          .tokens = static_cast<const int64_t*>(outputs.tokens.data)};
+                          .tokens = memory_of(outputs.tokens).as<const int64_t>()};
   std::array<Dims, LogprobsProblem::kOperands> strides{without_last(logits.strides),
                                                        outputs.tokens.strides};
   if (outputs.logprobs) {
-    problem.logprobs = static_cast<float*>(outputs.logprobs->data);
+    problem.logprobs = memory_of(*outputs.logprobs).as<float>();
     strides[LogprobsProblem::kLogprobs] = outputs.logprobs->strides;
   }
   if (outputs.top_ids && outputs.top_logprobs) {
@@ -256,26 +255,13 @@ void write_logprobs(const Call& call, const ConstView& logits, const SampleOutpu
     const View& values = *outputs.top_logprobs;
     run_topk(call, logits, {}, ids, axis);
     problem.num_top = ids.shape[axis];
-    problem.top_ids = {static_cast<int64_t*>(ids.data), ids.dtype, ids.strides[axis]};
-    problem.top_logprobs = {static_cast<float*>(values.data), values.dtype, values.strides[axis]};
+    problem.top_ids = along_axis_as<int64_t>(ids, axis);
+    problem.top_logprobs = along_axis_as<float>(values, axis);
     strides[LogprobsProblem::kTopIds] = without_last(ids.strides);
     strides[LogprobsProblem::kTopLogprobs] = without_last(values.strides);
   }
   problem.rows = fold_layout<LogprobsProblem::kOperands>(without_last(logits.shape), strides);
-  if (!call.on_cuda()) {
-    cpu::write_logprobs(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::write_logprobs(call.runtime(), problem);
-  }
-}
-
-void draw_rows(const Call& call, const SampleProblem& problem) {
-  const Workspace::Scope scope(call.runtime().workspace);
-  if (!call.on_cuda()) {
-    cpu::sample(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::sample(call.runtime(), problem);
-  }
+  call.run(&Backend::write_logprobs, problem);
 }
 
 }  // namespace
@@ -317,13 +303,12 @@ void run_sample(Call& call, const ConstView& logits, const SampleTargets& target
   if (problem.rows.count == 0) return;
 
   if (options.on_invalid == OnInvalid::kRaise) {
-    problem.faults = call.fault_sink("logits", logits,
-                                     {.raise = raise_bad_row,
-                                      .has_ignore_index = targets.counts_steps,
-                                      .ignore_index = static_cast<int64_t>(problem.step.value),
-                                      .bound = problem.vocabulary});
+    problem.faults = call.fault_sink(
+        "logits", logits,
+        {.raise = raise_bad_row, .names_step = targets.counts_steps, .bound = problem.vocabulary});
+    problem.faults.step = problem.step.value;
   }
-  draw_rows(call, problem);
+  call.run(&Backend::sample, problem);
   if (targets.outputs && (targets.outputs->logprobs || targets.outputs->top_ids)) {
     write_logprobs(call, logits, *targets.outputs);
   }

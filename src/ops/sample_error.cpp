@@ -33,14 +33,14 @@ const char* rule_of(SampleOperand setting) {
                                const std::string& at_step) {
   FaultSite& site = fault.site;
   if (!detail.per_row) {
-    site.rank = 1;
+    site.shape = {1};
     fault.position = 0;
   }
   site.argument = operand_name(detail.operand);
   site.dtype = detail.dtype;
   site.ignore_index = -1;
-  site.shape[site.rank - 1] = int64_t{detail.column} + 1;
-  fault.position = fault.position * site.shape[site.rank - 1] + detail.column;
+  site.shape[site.shape.size() - 1] = int64_t{detail.column} + 1;
+  fault.position = fault.position * site.shape[site.shape.size() - 1] + detail.column;
   raise_id_error(fault, text("the vocabulary [0, ", site.bound, ")", at_step),
                  detail.operand == kBiasIds ? "That is the id of the entry at this place."
                                             : "Only -1 pads a list.");
@@ -82,14 +82,11 @@ std::string bad_setting_text(SampleOperand setting, const std::string& element, 
 void raise_bad_row(const Fault& fault) {
   const auto detail = bits_as<SampleFaultDetail>(fault.detail);
   const auto status = static_cast<SampleStatus>(detail.status);
-  const std::string at_step =
-      fault.site.has_ignore_index
-          ? text(" (at step ", static_cast<uint64_t>(fault.site.ignore_index), ")")
-          : "";
+  const std::string at_step = fault.site.names_step ? text(" (at step ", fault.step, ")") : "";
   if (status == SampleStatus::kBadId) raise_bad_id(fault, detail, at_step);
 
   Fault of_row = fault;
-  --of_row.site.rank;
+  of_row.site.shape = without_axis(fault.site.shape, fault.site.shape.size() - 1);
   const std::vector<int64_t> row = position_of(of_row);
   ErrorFacts facts{.op = fault.site.op, .argument = operand_name(detail.operand), .position = row};
   if (status == SampleStatus::kBadSetting) {

@@ -3,7 +3,8 @@
 
 #include <string>
 
-#include "math/sample.h"
+#include "core/fault_sites.h"
+#include "rules/sample.h"
 
 namespace logitkit {
 
@@ -12,7 +13,7 @@ const char* operand_name(SampleOperand operand);
 // "<element> is <value>, but must be ...".
 std::string bad_setting_text(SampleOperand setting, const std::string& element, double value);
 
-// A FaultSite::raise for the logits. A Sampler's step travels as the site's ignore_index.
+// The FaultSite::raise of the logits.
 void raise_bad_row(const Fault& fault);
 
 }  // namespace logitkit

@@ -60,11 +60,11 @@ class Packer {
  private:
   template <class T>
   ConstView upload(const std::vector<T>& packed, const Dims& shape) const {
-    T* memory = runtime_.workspace.take<T>(static_cast<int64_t>(packed.size()));
+    const Memory<T> memory = runtime_.workspace.reserve<T>(static_cast<int64_t>(packed.size()));
     if (!packed.empty()) {
-      runtime_.driver->upload(memory, packed.data(), packed.size() * sizeof(T), runtime_.stream);
+      runtime_.backend->upload(memory, packed.data(), packed.size() * sizeof(T), runtime_.stream);
     }
-    return view(memory, shape).on(runtime_.device);
+    return view_of(memory, dtype_of<T>(), shape, contiguous_strides(shape), runtime_.device);
   }
 
   Runtime& runtime_;

@@ -1,9 +1,8 @@
 #include "ops/softmax.h"
 
-#include "cpu/softmax.h"
-#include "cuda/softmax.h"
 #include "logitkit/softmax.h"
 #include "ops/axis.h"
+#include "problems/softmax.h"
 
 namespace logitkit {
 namespace {
@@ -19,7 +18,7 @@ template <class Void>
 Operand<Void> checked(const Call& call, const char* name, const BasicView<Void>& view,
                       const ConstView& input, int axis, bool reduced) {
   if (reduced) {
-    return {{view.data, view.dtype, 0},
+    return {{memory_of(view), view.dtype, 0},
             check_reduced(call, name, view, input.dtype, with_an_axis(input).shape, axis)};
   }
   check_tensor(call, name, view, input.dtype, input.shape);
@@ -39,12 +38,7 @@ void run(const Call& call, SoftmaxKind kind, const ConstView& input, int axis,
           without_axis(input.shape, axis),
           {without_axis(input.strides, axis), upstream.row_strides, out.row_strides})};
   if (problem.rows.count == 0 || (problem.size == 0 && problem.writes_elements())) return;
-  const Workspace::Scope scope(call.runtime().workspace);
-  if (!call.on_cuda()) {
-    cpu::softmax(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::softmax(call.runtime(), problem);
-  }
+  call.run(&Backend::softmax, problem);
 }
 
 void softmax_call(Context& context, const char* op, SoftmaxKind kind, const ConstView& input,
@@ -64,11 +58,11 @@ void softmax_call(Context& context, const char* op, SoftmaxKind kind, const Cons
 
 }  // namespace
 
-const double* row_normalizers(const Call& call, const ConstView& logits) {
+Memory<const double> row_normalizers(const Call& call, const ConstView& logits) {
   const int axis = logits.rank() - 1;
   Dims shape = logits.shape;
   shape[axis] = 2;
-  auto* normalizers = call.runtime().workspace.take<double>(element_count(shape));
+  const auto normalizers = call.runtime().workspace.reserve<double>(element_count(shape));
   run(call, SoftmaxKind::kNormalizers, logits, axis, {},
       {{normalizers, DType::kFloat64, 0}, without_axis(contiguous_strides(shape), axis)});
   return normalizers;

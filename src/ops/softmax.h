@@ -7,6 +7,6 @@ namespace logitkit {
 
 // For checked logits with their classes last. Returns workspace that holds two numbers for each
 // row: its largest logit, and the logsumexp of the differences from that.
-const double* row_normalizers(const Call& call, const ConstView& logits);
+Memory<const double> row_normalizers(const Call& call, const ConstView& logits);
 
 }  // namespace logitkit

@@ -1,8 +1,6 @@
 #include "ops/token_logprobs.h"
 
 #include "core/text.h"
-#include "cpu/token_logprobs.h"
-#include "cuda/token_logprobs.h"
 #include "ops/cross_entropy.h"
 #include "ops/id_error.h"
 
@@ -68,7 +66,7 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest&
       .entropy_upstream = number_source(call, "upstream", entropy_upstream),
       .has_entropy_upstream = request.upstream.entropy.has_value()};
   check_outputs(call, request);
-  if (entropy != nullptr) problem.entropy = {entropy->data, entropy->dtype, 0};
+  if (entropy != nullptr) problem.entropy = {memory_of(*entropy), entropy->dtype, 0};
   problem.positions = fold_layout<TokenLogprobsProblem::kOperands>(
       request.ids.shape, {entropy != nullptr ? entropy->strides : Dims{},
                           upstream_strides(call, entropy_upstream, request.ids.shape)});
@@ -81,15 +79,15 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest&
        .loss = request.results ? std::optional(request.results->logprobs) : std::nullopt,
        .grads = {request.grad},
        .upstream = request.upstream.logprobs,
-       .input_name = "logits"},
+       .input_name = "logits",
+       .target_name = "ids",
+       .raise_bad_id = raise_bad_token},
       {.dim = -1,
        .ignore_index = options.ignore_index,
        .reduction = Reduction::kNone,
        .logit_scale = options.logit_scale,
        .softcap = options.softcap});
   tokens.negated = true;
-  tokens.faults.site.argument = "ids";
-  tokens.faults.site.raise = raise_bad_token;
   // c tanh(s x / c) / t is the same cap with s / t and c / t.
   tokens.logit_scale /= options.temperature;
   tokens.softcap /= options.temperature;
@@ -100,11 +98,9 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest&
 
 void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem) {
   if (problem.entropy.data == nullptr && !problem.has_entropy_upstream) {
-    run_cross_entropy(call, problem.tokens);
-  } else if (!call.on_cuda()) {
-    cpu::token_logprobs(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::token_logprobs(call.runtime(), problem);
+    call.run(&Backend::cross_entropy, problem.tokens);
+  } else {
+    call.run(&Backend::token_logprobs, problem);
   }
 }
 

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "logitkit/token_logprobs.h"
-#include "math/token_logprobs.h"
 #include "ops/call.h"
+#include "problems/token_logprobs.h"
 
 namespace logitkit {
 

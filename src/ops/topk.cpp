@@ -1,11 +1,10 @@
 #include "ops/topk.h"
 
 #include "core/text.h"
-#include "cpu/topk.h"
-#include "cuda/topk.h"
 #include "logitkit/topk.h"
 #include "ops/axis.h"
 #include "ops/id_error.h"
+#include "problems/topk.h"
 
 namespace logitkit {
 namespace {
@@ -17,7 +16,7 @@ void raise_bad_index(const Fault& fault) {
 
 // `view` with an axis of size 1 inserted.
 ConstView with_axis_at(const ConstView& view, int axis) {
-  ConstView result{view.data, view.dtype, {}, {}, view.device};
+  ConstView result = reshaped(view, {}, {});
   for (int i = 0; i <= view.rank(); ++i) {
     const int from = i < axis ? i : i - 1;
     result.shape.push_back(i == axis ? 1 : view.shape[from]);
@@ -35,18 +34,13 @@ void run_topk(const Call& call, const ConstView& input, const std::optional<View
       .k = indices.shape[axis],
       .input = along_axis(input, axis),
       .values = values ? along_axis(*values, axis) : AxisTensor<void>{},
-      .indices = {static_cast<int64_t*>(indices.data), DType::kInt64, indices.strides[axis]},
+      .indices = along_axis_as<int64_t>(indices, axis),
       .rows = fold_layout<TopkProblem::kOperands>(
           without_axis(input.shape, axis),
           {without_axis(input.strides, axis), values ? without_axis(values->strides, axis) : Dims{},
            without_axis(indices.strides, axis)})};
   if (problem.k == 0 || problem.rows.count == 0) return;
-  const Workspace::Scope scope(call.runtime().workspace);
-  if (!call.on_cuda()) {
-    cpu::topk(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::topk(call.runtime(), problem);
-  }
+  call.run(&Backend::topk, problem);
 }
 
 void topk(Context& context, const ConstView& input, int64_t k, const View& values,
@@ -91,8 +85,8 @@ void topk_backward(Context& context, const ConstView& indices, const ConstView& 
   row_strides[axis] = 0;
   const TopkBackwardProblem problem{
       .size = out.shape[axis],
-      .indices = static_cast<const int64_t*>(indices.data),
-      .upstream = upstream.data,
+      .indices = memory_of(indices).as<const int64_t>(),
+      .upstream = memory_of(upstream),
       .grad = along_axis(out, axis),
       .whole_grad = fold_layout<1>(out.shape, {out.strides}),
       .picks = fold_layout<TopkBackwardProblem::kOperands>(
@@ -100,11 +94,7 @@ void topk_backward(Context& context, const ConstView& indices, const ConstView& 
                         row_strides}),
       .faults = call.fault_sink("indices", indices,
                                 {.raise = raise_bad_index, .bound = out.shape[axis]})};
-  if (!call.on_cuda()) {
-    cpu::topk_backward(call.runtime(), problem);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::topk_backward(call.runtime(), problem);
-  }
+  call.run(&Backend::topk_backward, problem);
   call.finish();
 }
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <thread>
 
-#include "cuda/architectures.h"
+#include "backends/cuda/architectures.h"
 #include "support/backend.h"
 #include "support/random.h"
 

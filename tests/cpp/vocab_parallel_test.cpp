@@ -37,8 +37,8 @@ class VocabParallel : public BackendTest {
         return whole;
       };
       const auto all_gather = [&](const ConstView& own, const View& all) {
-        runtime.driver->download(&posted[rank * bytes], own.data, bytes, runtime.stream);
-        runtime.driver->upload(all.data, posted.data(), posted.size(), runtime.stream);
+        runtime.backend->download(&posted[rank * bytes], memory_of(own), bytes, runtime.stream);
+        runtime.backend->upload(memory_of(all), posted.data(), posted.size(), runtime.stream);
       };
       const VocabularyShard shard{{cuts[rank], shape[1]}, ranks, all_gather};
       Tensor loss = empty(loss_shape);

@@ -1,5 +1,5 @@
 // The stand-in is only worth having if it catches what goes wrong in kernels.
-#include "cuda/cluster.cuh"
+#include "backends/cuda/cluster.cuh"
 #include "support/backend.h"
 #include "support/random.h"
 

@@ -10,18 +10,31 @@ ROOT = Path(__file__).parents[2]
 # What each layer may include, beside itself and the public headers.
 BELOW = {
     "include/logitkit": [],
-    "src/core": ["core"],
-    "src/math": ["core", "math"],
-    "src/cpu": ["core", "math", "cpu", "hwy"],
-    "src/cuda": ["core", "math", "cuda"],
-    "src/ops": ["core", "math", "cpu", "cuda", "ops"],
+    "src/core": ["core/"],
+    "src/problems": ["core/", "problems/"],
+    "src/rules": ["core/", "problems/", "rules/"],
+    "src/backends/cpu": ["core/", "problems/", "rules/", "backend.h", "backends/cpu/"],
+    "src/backends/cuda": ["core/", "problems/", "rules/", "backend.h", "backends/cuda/"],
+    "src/ops": ["core/", "problems/", "rules/", "backend.h", "ops/"],
 }
+
+
+def sources(layer):
+    files = [file for file in (ROOT / layer).rglob("*") if file.is_file()]
+    assert files
+    return files
 
 
 @pytest.mark.parametrize("layer", BELOW)
 def test_includes_point_down_only(layer):
-    files = list((ROOT / layer).iterdir())
-    assert files
-    for file in files:
-        folders = set(re.findall(r'^#include ["<](\w+)/', file.read_text(), re.MULTILINE))
-        assert folders <= {"logitkit", "sys", *BELOW[layer]}, file
+    for file in sources(layer):
+        for header in re.findall(r'^#include "(.*)"', file.read_text(), re.MULTILINE):
+            assert header.startswith(("logitkit/", "hwy/", *BELOW[layer])), (file, header)
+
+
+@pytest.mark.parametrize("layer", ["src/ops", "src/problems", "src/rules"])
+def test_no_operator_asks_which_device_it_is_on(layer):
+    for file in sources(layer):
+        # info() reports the CUDA devices by name, so it has to ask for them.
+        if file.name != "context.cpp":
+            assert not re.search(r"DeviceType::|kCuda|WITH_CUDA", file.read_text()), file

@@ -9,7 +9,7 @@
 
 #include "core/layout.h"
 #include "core/text.h"
-#include "math/number.h"
+#include "rules/number.h"
 
 namespace logitkit::test {
 namespace {

@@ -3,18 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/driver.h"
-#include "cuda/driver.h"
-#include "math/number.h"
+#include <backend.h>
+#include "rules/number.h"
 
 namespace logitkit::test {
 
-Allocator Backend::allocator() const {
-#if LOGITKIT_WITH_CUDA
-  if (is_cuda()) return cuda::default_allocator();
-#endif
-  return cpu::default_allocator();
-}
+Allocator Backend::allocator() const { return open_backend(device())->allocator(); }
 
 std::vector<Backend> all_backends() {
   std::vector<Backend> backends;

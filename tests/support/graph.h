@@ -1,7 +1,7 @@
 // Captures a context's calls in a CUDA graph. Only for builds with CUDA or its stand-in.
 #pragma once
 
-#include "cuda/status.h"
+#include "backends/cuda/status.h"
 #include "logitkit/context.h"
 
 namespace logitkit::test {

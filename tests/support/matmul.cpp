@@ -6,10 +6,10 @@
 
 #include "core/matrix.h"
 #include "core/overlap.h"
-#include "math/number.h"
+#include "rules/number.h"
 
 #if LOGITKIT_WITH_CUDA
-#include "cuda/status.h"
+#include "backends/cuda/status.h"
 #endif
 
 namespace logitkit::test {
@@ -87,7 +87,7 @@ void PlainMatmul::multiply(const Product& product) {
   const ConstView out = product.out;
   for (const ConstView& operand : {product.a, product.b}) {
     ASSERT_TRUE(is_row_major(operand) || is_row_major(transposed(operand)));
-    ASSERT_FALSE(overlaps(operand, out));
+    ASSERT_FALSE(overlaps(operand, out, true));
   }
   ASSERT_TRUE(is_row_major(out));
   ASSERT_EQ(product.a.dtype, product.b.dtype);

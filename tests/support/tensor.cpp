@@ -8,10 +8,10 @@
 #include <utility>
 
 #include "core/layout.h"
-#include "math/number.h"
+#include "rules/number.h"
 
 #if LOGITKIT_WITH_CUDA
-#include "cuda/status.h"
+#include "backends/cuda/status.h"
 #endif
 
 // Null without AddressSanitizer.

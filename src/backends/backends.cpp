@@ -1,0 +1,48 @@
+// The list of back ends, and what they share.
+#include "backend.h"
+#include "core/text.h"
+#include "logitkit/error.h"
+
+namespace logitkit {
+
+extern const BackendKind kCpuBackend;
+extern const BackendKind kCudaBackend;
+
+const BackendKind* find_backend(DeviceType type) {
+  if (type == DeviceType::kCpu) return &kCpuBackend;
+#if LOGITKIT_WITH_CUDA
+  if (type == DeviceType::kCuda) return &kCudaBackend;
+#endif
+  return nullptr;
+}
+
+std::unique_ptr<Backend> open_backend(Device device) {
+  const BackendKind* kind = find_backend(device.type);
+  if (kind != nullptr && (device.type != DeviceType::kCpu || device.index == 0)) {
+    return kind->open(device.index);
+  }
+  if (device.type == DeviceType::kCuda) {
+    throw DeviceError({.op = "Context", .argument = "device", .value = text(device)},
+                      text("device is ", device,
+                           ", but this logitkit was built without CUDA. Build it with nvcc."));
+  }
+  const auto type = static_cast<int64_t>(device.type);
+  throw ValueError({.op = "Context", .argument = "device", .value = type},
+                   text("device has type ", type, " and index ", device.index,
+                        ", but logitkit serves the CPU (type 0, index 0) and CUDA (type 1)."));
+}
+
+Runtime::Runtime(const ContextOptions& options, std::unique_ptr<Backend> device_backend,
+                 SimdTarget target)
+    : device(options.device),
+      stream(options.stream),
+      deferred_checks(options.deferred_checks),
+      simd_target(target),
+      backend(std::move(device_backend)),
+      executor(options.parallel_for),
+      workspace(options.allocator.allocate ? options.allocator : backend->allocator(),
+                backend->capabilities.buffers_are_addresses) {}
+
+Runtime::~Runtime() = default;
+
+}  // namespace logitkit

@@ -1,0 +1,182 @@
+// Moves runs of elements between tensors of any float dtype and stride, and dense buffers of float
+// or double. Kernels work on the buffers, so they are compiled once, not once for each dtype.
+#if defined(LOGITKIT_CPU_BLOCKS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_BLOCKS_INL_H_
+#undef LOGITKIT_CPU_BLOCKS_INL_H_
+#else
+#define LOGITKIT_CPU_BLOCKS_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cpu/simd-inl.h"
+#include "core/dtype.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+
+// Elements of one tensor, a stride apart.
+template <class Void>
+struct Strip {
+  Void* data;
+  DType dtype;
+  int64_t offset;
+  int64_t stride;
+
+  template <class T>
+  auto* as() const {
+    return static_cast<std::conditional_t<std::is_const_v<Void>, const T, T>*>(data) + offset;
+  }
+  template <class T>
+  bool is_dense() const {
+    return dtype == dtype_of<T>() && stride == 1;
+  }
+  Strip from(int64_t index) const { return {data, dtype, offset + index * stride, stride}; }
+};
+
+using InStrip = Strip<const void>;
+using OutStrip = Strip<void>;
+
+// Asks for memory that a later loop will read, at an even pace, so that the wait overlaps
+// arithmetic. Without it a core idles while it loads and leaves memory idle while it computes.
+struct Prefetcher {
+  const void* base = nullptr;
+  int64_t offset = 0;
+  // The pace, in halves: 2 asks for as many bytes as the loop consumes.
+  int64_t pace = 0;
+
+  template <int64_t kBytes>
+  HWY_INLINE void advance() {
+    for (int64_t line = 0; line < kBytes; line += kCacheLine)
+      prefetch(base, offset + line * pace / 2);
+    offset += kBytes * pace / 2;
+  }
+};
+
+// For a loop whose input is in the cache.
+struct NoPrefetch {
+  template <int64_t kBytes>
+  HWY_INLINE void advance() {}
+};
+
+// Far enough ahead to cover memory's latency and one block, near enough to stay in the L1 cache.
+inline constexpr int64_t kPrefetchBytes = 4096;
+
+HWY_INLINE Prefetcher prefetch_along(const void* data) { return {data, kPrefetchBytes, 2}; }
+
+// Keeps `lead` elements ahead on a strip, for a loop that counts the bytes of as many Ts. A strip
+// with wide gaps is left to the processor.
+template <class T>
+HWY_INLINE Prefetcher prefetch_strip(const InStrip& strip, int64_t lead) {
+  const int64_t size = dtype_size(strip.dtype);
+  const int64_t step = strip.stride * size;
+  if (step <= 0 || step > 16) return {strip.data, strip.offset * size, 0};
+  return {strip.data, strip.offset * size + lead * step, 2 * step / int64_t{sizeof(T)}};
+}
+
+// Writing past the cache saves reading the lines first, but only pays for long runs of an output
+// that the cache could not have kept for its reader.
+inline constexpr int64_t kShortestStreamedBytes = 512;
+inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
+
+// Writes whole cache lines from `begin`, and returns where it stopped.
+template <bool kStream, class Out, class Ahead, class Produce>
+HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ahead,
+                               const Produce& produce) {
+  constexpr int64_t kN = kLanes<RealOf<Out>>;
+  constexpr int64_t kStep = std::max<int64_t>(2 * kN, kCacheLine / sizeof(Out));
+  Ahead local = ahead;
+  int64_t i = begin;
+  for (; i + kStep <= count; i += kStep) {
+    local.template advance<kStep * sizeof(Out)>();
+#pragma GCC unroll 2
+    for (int64_t j = 0; j < kStep; j += 2 * kN) {
+      store_pair<kStream>({produce(i + j), produce(i + j + kN)}, out + i + j);
+    }
+  }
+  ahead = local;
+  return i;
+}
+
+// Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
+// Unless the call streams, it may read what `out` held there.
+template <class Out, class Ahead, class Produce>
+HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahead,
+                               const Produce& produce) {
+  constexpr int64_t kN = kLanes<RealOf<Out>>;
+  // Vectors at the edges overlap their neighbours, so this one is read before they are written.
+  const auto last = produce(count - kN);
+  int64_t i = 0;
+  int64_t streamed_to = 0;
+  if (stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes) {
+    // An ordinary store into a line that is streamed would fetch it after all, so the elements
+    // before the first whole line go through a buffer.
+    Out head[std::max<int64_t>(kN, kCacheLine / sizeof(Out))];
+    const auto head_count =
+        static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(Out));
+    if (head_count > 0) {
+      for (; i < head_count; i += kN) store(produce(i), head + i);
+      std::memcpy(out, head, head_count * sizeof(Out));
+    }
+    i = streamed_to = write_lines<true>(out, head_count, count, ahead, produce);
+  } else {
+    i = write_lines<false>(out, 0, count, ahead, produce);
+  }
+  for (; i + kN <= count; i += kN) store(produce(i), out + i);
+  if (i == count) return;
+  if (count - kN >= streamed_to) return store(last, out + count - kN);
+  Out tail[kN];
+  store(last, tail);
+  std::memcpy(out + i, tail + kN - (count - i), (count - i) * sizeof(Out));
+}
+
+// out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.
+template <class In, class Out, class Ahead, class Map>
+HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Ahead&& ahead,
+                             const Map& map) {
+  constexpr int64_t kN = kLanes<RealOf<In>>;
+  if (count >= kN) {
+    return write_elements(out, count, stream, ahead,
+                          [&](int64_t i) HWY_ATTR { return map(load(in + i)); });
+  }
+  In padded_in[kN] = {};
+  Out padded_out[kN];
+  std::copy_n(in, count, padded_in);
+  store(map(load(padded_in)), padded_out);
+  std::copy_n(padded_out, count, out);
+}
+
+struct Unchanged {
+  template <class V>
+  HWY_INLINE V operator()(V v) const {
+    return v;
+  }
+};
+
+// The two below are compiled once, in blocks.cpp, for float and double.
+template <class Real>
+void copy_to_buffer(const InStrip& from, int64_t count, Real* buffer);
+template <class Real>
+void store_block(const Real* buffer, int64_t count, const OutStrip& to, bool stream = false);
+
+// The elements as a dense array: where they lie if they already are one, otherwise in `buffer`.
+template <class Real>
+HWY_INLINE const Real* load_block(const InStrip& from, int64_t count, Real* buffer) {
+  if (from.is_dense<Real>()) return from.as<Real>();
+  copy_to_buffer(from, count, buffer);
+  return buffer;
+}
+
+// visit_float for the types whose arithmetic is done in Real.
+template <class Real, class Visitor>
+HWY_INLINE void visit_stored_as(DType dtype, const Visitor& visit) {
+  visit_float(dtype, [&](auto type) HWY_ATTR {
+    if constexpr (std::is_same_v<RealOf<decltype(type)>, Real>) visit(type);
+  });
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,247 @@
+// Sampling on the CPU, a row to a thread. One pass finds the blocks' maxima and any NaN; the passes
+// after it read only the blocks that can still matter.
+#include "rules/sample.h"
+#include "core/runtime.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "backends/cpu/dispatch.h"
+#include "backends/cpu/float_mode.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/sample.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/draw-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+namespace {
+
+// What a row costs beside its logits, counted in logits.
+constexpr int64_t kRowCost = 256;
+
+// The crew of math/sample.h.
+struct OneThread {
+  static int64_t first() { return 0; }
+  static int64_t step() { return 1; }
+  static void sync() {}
+  static int64_t lowest(int64_t value) { return value; }
+  static void add(uint32_t* word, uint32_t value) { *word += value; }
+  static void set_bits(uint32_t* word, uint32_t bits) { *word |= bits; }
+  static void raise(uint32_t* word, uint32_t value) { *word = std::max(*word, value); }
+  static uint32_t take(uint32_t* word) { return std::exchange(*word, 0); }
+};
+
+void ban_tokens(const TokenList& allowed, float* HWY_RESTRICT logits, int64_t count) {
+  constexpr float kBanned = -infinity<float>();
+  constexpr int64_t kN = kLanes<float>;
+  int64_t i = 0;
+  if (allowed.dtype != DType::kBool) {
+    for (; i + 32 <= count; i += 32) {
+      const uint32_t word = allowed.word(i / 32);
+      for (int lane = 0; lane < 32; lane += kN) {
+        uint8_t bits[8] = {static_cast<uint8_t>(word >> lane),
+                           static_cast<uint8_t>(word >> lane >> 8)};
+        const auto keeps = hn::LoadMaskBits(Tag<float>(), bits);
+        store(hn::IfThenElse(keeps, load(logits + i + lane), splat(kBanned)), logits + i + lane);
+      }
+    }
+  } else if (allowed.stride == 1 && allowed.size > 0) {
+    const auto* HWY_RESTRICT keeps = static_cast<const uint8_t*>(allowed.data) + allowed.offset;
+    for (const int64_t size = allowed.size; i < size; ++i) {
+      logits[i] = keeps[i] != 0 ? logits[i] : kBanned;
+    }
+  }
+  for (; i < count; ++i) {
+    if (!allowed.allows(i)) logits[i] = kBanned;
+  }
+}
+
+// One worker's scratch memory, and the steps of a row.
+class RowSampler {
+ public:
+  void prepare(Runtime& runtime, const SampleProblem& problem) {
+    Workspace& workspace = runtime.workspace;
+    idle_threads_ = problem.rows.count == 1 ? &runtime.executor : nullptr;
+    problem_ = &problem;
+    const int64_t count = problem.vocabulary;
+    const bool copies = problem.has_allowed || problem.has_lists() || problem.logits.stride != 1 ||
+                        problem.logits.dtype != DType::kFloat32;
+    copy_ = copies ? workspace.take<float>(count) : nullptr;
+    marks_ = workspace.take<uint32_t>(problem.has_lists() ? count : 0);
+    probs_ = workspace.take<float>(problem.probs.data != nullptr ? count : 0);
+    maxima_ = workspace.take<float>(Row::most_blocks(count));
+    sums_ = workspace.take<uint64_t>(Row::most_blocks(count));
+    selector_.prepare(workspace, count);
+  }
+
+  void run(int64_t index) {
+    const SampleProblem& problem = *problem_;
+    const RowFault bad_setting = find_bad_setting(OneThread(), problem, index);
+    const RowSettings settings =
+        bad_setting.found() ? RowSettings{.top_k = 1} : row_settings(problem, index);
+    const InStrip logits{problem.logits.data, problem.logits.dtype,
+                         problem.offset(kSampleLogits, index), problem.logits.stride};
+    if (copy_ != nullptr) copy_to_buffer(logits, problem.vocabulary, copy_);
+    // Greedy decoding is served best by the largest blocks.
+    const int64_t k = settings.is_greedy() ? 1 : settings.top_k;
+    Row row =
+        Row::of(copy_ != nullptr ? copy_ : logits.as<float>(), problem.vocabulary, k, maxima_);
+
+    RowFault fault = row.max < infinity<float>() ? bad_setting : describe_unfit(row);
+    if (!fault.found() && (problem.has_allowed || problem.has_lists())) {
+      if (problem.has_allowed) ban_tokens(row_list(problem, kAllowed, index), copy_, row.count);
+      edit_logits(OneThread(), problem, index, settings.penalties, copy_, marks_);
+      row = Row::of(copy_, row.count, k, maxima_);
+    }
+    if (!fault.found() && row.max == -infinity<float>()) {
+      fault = {SampleStatus::kAllMasked, kSampleLogits, 0, 0};
+    }
+
+    int64_t token = -1;
+    if (!fault.found()) token = settings.is_greedy() ? row.first_max() : draw(index, row, settings);
+    finish_row(problem, index, token, fault);
+    if (problem.probs.data != nullptr && (fault.found() || settings.is_greedy())) {
+      std::fill_n(probs_, row.count, fault.found() ? not_a_number<float>() : 0);
+      if (token >= 0) probs_[token] = 1;
+      store_block(probs_, row.count, probs_of(index));
+    }
+  }
+
+ private:
+  using Row = ScannedRow<float>;
+
+  static HWY_NOINLINE RowFault describe_unfit(const Row& row) {
+    const bool is_nan = std::isnan(row.max);
+    return {is_nan ? SampleStatus::kNaN : SampleStatus::kInfinity, kSampleLogits,
+            find_first(row.values, row.count, row.max),
+            is_nan ? count_nans(row.values, row.count)
+                   : std::count(row.values, row.values + row.count, row.max)};
+  }
+
+  OutStrip probs_of(int64_t index) const {
+    return {problem_->probs.data, DType::kFloat32, problem_->offset(kSampleProbs, index),
+            problem_->probs.stride};
+  }
+
+  // The cut that keeps the first `ties` logits equal to `logit`.
+  static Cut cut_at(const Row& row, float logit, uint64_t ties) {
+    int64_t last = -1;
+    for (int64_t b = 0; ties > 0; ++b) {
+      if (row.maxima[b] < logit) continue;
+      for (int64_t i = b * row.block, end = row.end_of(b); ties > 0; --ties, ++i) {
+        last = i += find_first(row.values + i, end - i, logit);
+        if (i == end) break;
+      }
+    }
+    return {logit, last};
+  }
+
+  // Fills `sums_`, and returns their total.
+  uint64_t weigh(const Row& row, const KeptWeights& kept) {
+    if (idle_threads_ == nullptr) {
+      kept.sum_blocks(row, 0, row.blocks(), sums_);
+    } else {
+      idle_threads_->for_each(row.blocks(), row.block,
+                              [&](int64_t begin, int64_t end, int) HWY_ATTR {
+                                const ExactArithmetic exact;
+                                kept.sum_blocks(row, begin, end, sums_);
+                              });
+    }
+    return std::accumulate(sums_, sums_ + row.blocks(), uint64_t{0});
+  }
+
+  Cut nucleus(const Row& row, const Weigher& weigher, const Cut& of_top_k, float top_p) {
+    const uint64_t total = weigh(row, KeptWeights(weigher, of_top_k));
+    const uint64_t need = nucleus_weight(top_p, total);
+    // The tokens lighter than this cannot even make up what is dropped.
+    const float light = static_cast<float>(total - need) / static_cast<float>(row.count);
+    const float guess = weigher.max + (std::log2(light) - kWeightBits) / weigher.rate;
+    // As `need` is within what top_k kept, so is the threshold.
+    const Threshold<float> found = selector_.threshold(
+        row.values, row.count, need,
+        [&](const float* logits, int64_t count)
+            HWY_ATTR { return total_weight(logits, count, weigher); },
+        guess);
+    return cut_at(row, found.value, (found.missing - 1) / weigher(found.value) + 1);
+  }
+
+  // Returns the token, or writes the probabilities.
+  int64_t draw(int64_t index, const Row& whole, const RowSettings& settings) {
+    // A shortlist keeps the row's order, so the same steps give the same token on either.
+    Row row = whole;
+    const int64_t* indices = nullptr;
+    Cut cut = Cut::none();
+    if (settings.top_k < whole.count) {
+      if (const auto list = selector_.shortlist(whole, settings.top_k, -FLT_MAX)) {
+        row = Row::of(list->values, list->count, list->count, maxima_);
+        indices = list->indices;
+      }
+      if (settings.top_k <= row.count) {
+        const auto found = selector_.kth_largest(row.values, row.count, settings.top_k);
+        if (found.value > cut.logit) cut = cut_at(row, found.value, found.missing);
+      }
+    }
+    Weigher weigher = Weigher::of(row.max, settings.temperature);
+    if (settings.top_p < 1) cut = nucleus(row, weigher, cut, settings.top_p);
+    weigher = weigher.with_min_p(settings.min_p);
+
+    const KeptWeights kept(weigher, cut);
+    const uint64_t total = weigh(row, kept);
+    if (problem_->probs.data == nullptr) {
+      const int64_t at = kept.locate(row, sums_, drawn_weight(row_random(*problem_, index), total));
+      return indices != nullptr ? indices[at] : at;
+    }
+    if (indices != nullptr && cut.last >= 0) cut.last = indices[cut.last];
+    const OutStrip out = probs_of(index);
+    float* dense = out.stride == 1 ? out.as<float>() : probs_;
+    KeptWeights(weigher, cut).write_probabilities(whole.values, whole.count, total, dense);
+    if (dense == probs_) store_block(probs_, whole.count, out);
+    return -1;
+  }
+
+  const SampleProblem* problem_;
+  Executor* idle_threads_;  // Null if they have rows of their own.
+  float* copy_;             // Null if the logits are read where they lie.
+  uint32_t* marks_;
+  float* probs_;
+  float* maxima_;
+  uint64_t* sums_;
+  Selector<float> selector_;
+};
+
+}  // namespace
+
+void sample_rows(Runtime& runtime, const SampleProblem& problem) {
+  const int64_t cost = problem.vocabulary + kRowCost;
+  const int workers = runtime.executor.workers(problem.rows.count, cost);
+  auto* samplers = runtime.workspace.take<RowSampler>(workers);
+  for (int i = 0; i < workers; ++i) samplers[i].prepare(runtime, problem);
+  runtime.executor.for_each(problem.rows.count, cost,
+                            [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+                              const ExactArithmetic exact;
+                              for (int64_t row = begin; row < end; ++row) samplers[worker].run(row);
+                            });
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace logitkit::cpu {
+
+void sample(Runtime& runtime, const SampleProblem& problem) {
+  LK_SIMD_KERNEL(runtime.simd_target, sample_rows)(runtime, problem);
+}
+
+void write_logprobs(Runtime& runtime, const LogprobsProblem& problem) {
+  runtime.executor.for_each(problem.items(), 16, [&](int64_t begin, int64_t end, int) {
+    for (int64_t item = begin; item < end; ++item) write_logprob(problem, item);
+  });
+}
+
+}  // namespace logitkit::cpu
+#endif

@@ -1,0 +1,169 @@
+// topk on the CPU, a row to a thread. Only about k elements are ever sorted.
+#include "rules/topk.h"
+#include "core/runtime.h"
+
+#include <algorithm>
+
+#include "backends/cpu/clear.h"
+#include "backends/cpu/dispatch.h"
+#include "backends/cpu/float_mode.h"
+#include "backends/cpu/walk.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/topk.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/select-inl.h"
+#include "backends/cpu/sort-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+namespace {
+
+// Up to this length, ranking a whole row costs less than finding its k-th largest first.
+constexpr int64_t kLongestRankedRow = 48;
+// For the executor: what sorting costs for each of the k, and what a row costs beside that.
+constexpr int64_t kPickCost = 32;
+constexpr int64_t kRowCost = 64;
+
+// One worker's scratch memory, and the steps of a row.
+template <class Real>
+class RowRanker {
+ public:
+  void prepare(Workspace& workspace, const TopkProblem& problem) {
+    copy_ = workspace.take<Real>(problem.size);
+    maxima_ = workspace.take<Real>(ScannedRow<Real>::most_blocks(problem.size));
+    const int64_t most = std::min(std::max(2 * problem.k, kLongestRankedRow), problem.size);
+    picked_values_ = workspace.take<Real>(most + 1);
+    picked_indices_ = workspace.take<int64_t>(most + 1);
+    selector_.prepare(workspace, problem.size);
+    sorter_.prepare(workspace, most);
+  }
+
+  void run(const TopkProblem& given, const Rectangle<TopkProblem::kOperands>& rows) {
+    const TopkProblem problem = given;  // So that no store can change it.
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      for (int64_t i = 0; i < rows.length; ++i) {
+        const auto at = rows.offsets(row, i);
+        const InStrip input{problem.input.data, problem.input.dtype, at[TopkProblem::kInput],
+                            problem.input.stride};
+        const auto picks = pick(load_block(input, problem.size, copy_), problem.size, problem.k);
+        const int64_t* order = sorter_.order_of(picks.values, picks.count);
+        for (int64_t place = 0; place < problem.k; ++place) {
+          const int64_t pick = order[place];
+          write_pick(problem, at, place, picks.indices != nullptr ? picks.indices[pick] : pick);
+        }
+      }
+    }
+  }
+
+ private:
+  // The k largest and not many more, in the row's order.
+  HWY_INLINE Shortlist<Real> pick(const Real* values, int64_t count, int64_t k) {
+    if (count <= std::max(2 * k, kLongestRankedRow)) return {values, nullptr, count};
+    return pick_from_long_row(values, count, k);
+  }
+
+  HWY_NOINLINE Shortlist<Real> pick_from_long_row(const Real* values, int64_t count, int64_t k) {
+    const auto row = ScannedRow<Real>::of(values, count, k, maxima_);
+    if (std::isnan(row.max)) return pick_with_nan(values, count, k);
+    const Shortlist<Real> list = selector_.shortlist(row, k, -infinity<Real>())
+                                     .value_or(Shortlist<Real>{values, nullptr, count});
+    if (list.count <= std::max(2 * k, kLongestRankedRow)) return list;
+    return pick_down_to(list, selector_.kth_largest(list.values, list.count, k), k, 0);
+  }
+
+  // Adds to the `picked` so far, up to k: what is above `kth` and its missing ties.
+  Shortlist<Real> pick_down_to(const Shortlist<Real>& list, Threshold<Real> kth, int64_t k,
+                               int64_t picked) {
+    for_each_at_least(list.values, 0, list.count, kth.value, [&](int64_t i) HWY_ATTR {
+      if (list.values[i] == kth.value) {
+        if (kth.missing == 0) return true;
+        --kth.missing;
+      }
+      picked_values_[picked] = list.values[i];
+      picked_indices_[picked++] = list.indices != nullptr ? list.indices[i] : i;
+      return picked < k;
+    });
+    return {picked_values_, picked_indices_, picked};
+  }
+
+  // NaN comes first, so the rest are the largest of the numbers.
+  Shortlist<Real> pick_with_nan(const Real* values, int64_t count, int64_t k) {
+    int64_t nans = 0;
+    for (int64_t i = 0; i < count && nans < k; ++i) {
+      if (!std::isnan(values[i])) continue;
+      picked_values_[nans] = values[i];
+      picked_indices_[nans++] = i;
+    }
+    if (nans == k) return {picked_values_, picked_indices_, k};
+    // There are more than 2 * k elements, so enough numbers are left. No comparison picks a NaN.
+    return pick_down_to({values, nullptr, count},
+                        selector_.kth_largest_number(values, count, k - nans), k, nans);
+  }
+
+  Real* copy_;
+  Real* maxima_;
+  Real* picked_values_;
+  int64_t* picked_indices_;
+  Selector<Real> selector_;
+  Sorter<Real> sorter_;
+};
+
+template <class Real>
+void rank_rows(Runtime& runtime, const TopkProblem& problem) {
+  const int64_t cost = problem.size + kPickCost * problem.k + kRowCost;
+  const int workers = runtime.executor.workers(problem.rows.count, cost);
+  auto* rankers = runtime.workspace.take<RowRanker<Real>>(workers);
+  for (int i = 0; i < workers; ++i) rankers[i].prepare(runtime.workspace, problem);
+  runtime.executor.for_each(
+      problem.rows.count, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
+        const ExactArithmetic exact;
+        for_each_rectangle(problem.rows, begin, end,
+                           [&](const auto& rows) HWY_ATTR { rankers[worker].run(problem, rows); });
+      });
+}
+
+}  // namespace
+
+void topk_rows(Runtime& runtime, const TopkProblem& problem) {
+  if (problem.input.dtype == DType::kFloat64) return rank_rows<double>(runtime, problem);
+  rank_rows<float>(runtime, problem);
+}
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace logitkit::cpu {
+
+void topk(Runtime& runtime, const TopkProblem& problem) {
+  LK_SIMD_KERNEL(runtime.simd_target, topk_rows)(runtime, problem);
+}
+
+void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem) {
+  clear(runtime.executor, problem.grad.data, dtype_size(problem.grad.dtype), problem.whole_grad);
+  // A thread takes whole rows, so that even an index that is repeated causes no race. The picks of
+  // a row are those that share a place in the gradient.
+  const Layout<TopkBackwardProblem::kOperands>& picks = problem.picks;
+  if (picks.count == 0) return;
+  int64_t together = 1;
+  for (int64_t axis = picks.rank - 1, inner = 1; axis >= 0; --axis) {
+    inner *= picks.shape[axis];
+    if (picks.strides[axis][TopkBackwardProblem::kGrad] == 0) together = inner;
+  }
+  constexpr int64_t kScatterCost = 8;
+  runtime.executor.for_each(
+      picks.count / together, together * kScatterCost, [&](int64_t begin, int64_t end, int) {
+        const TopkBackwardProblem own = problem;  // So that no store can change it.
+        for_each_rectangle(picks, begin * together, end * together, [&](const auto piece) {
+          for (int64_t row = 0, pick = piece.index; row < piece.rows; ++row) {
+            for (int64_t i = 0; i < piece.length; ++i)
+              scatter_pick(own, pick++, piece.offsets(row, i));
+          }
+        });
+      });
+}
+
+}  // namespace logitkit::cpu
+#endif

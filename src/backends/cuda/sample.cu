@@ -1,0 +1,319 @@
+// Sampling on a GPU: one launch, a row to a ThreadGroup, and no sort.
+#include "core/runtime.h"
+#include "rules/sample.h"
+
+#include <type_traits>
+
+#include "backends/cuda/select.cuh"
+
+namespace logitkit::cuda {
+namespace {
+
+// Logits that top_k's shortlist holds in shared memory.
+constexpr int kShortlist = 1024;
+
+struct SampleArgs {
+  SampleProblem problem;
+  float* copies;    // A row for each group, if the logits must be edited or narrowed.
+  uint32_t* marks;  // The same, if there are lists.
+};
+
+struct SampleMemory {
+  GroupMemory group;
+  // What this block found for the shortlist, in the order of arrival.
+  int found[kShortlist];
+  int count;
+};
+
+// The crew of math/sample.h.
+struct WholeGroup {
+  ThreadGroup group;
+
+  __device__ int64_t first() const { return group.thread(); }
+  __device__ int64_t step() const { return group.threads(); }
+  __device__ void sync() const { group.sync(); }
+  __device__ int64_t lowest(int64_t value) const {
+    return group.reduce(value, [](int64_t a, int64_t b) { return a < b ? a : b; });
+  }
+  static __device__ void add(uint32_t* word, uint32_t value) { atomicAdd(word, value); }
+  static __device__ void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static __device__ void raise(uint32_t* word, uint32_t value) { atomicMax(word, value); }
+  static __device__ uint32_t take(uint32_t* word) { return atomicExch(word, 0U); }
+};
+
+// The first of the largest logits, NaN being the largest of all, and how many are like it if they
+// are NaN or +inf.
+struct Peak {
+  uint32_t key;
+  int index;
+  int count;
+
+  __device__ float logit() const { return value_of_key<float>(key); }
+  __device__ bool is_unfit() const { return key >= order_key(infinity<float>()); }
+
+  __device__ void add(float logit, int64_t at) {
+    const uint32_t other = order_key(logit);
+    if (other > key) *this = {other, static_cast<int>(at), 0};
+    count += other == key ? 1 : 0;
+  }
+
+  __device__ Peak of_group(const ThreadGroup& group) const {
+    return group.reduce(*this, [](const Peak& a, const Peak& b) {
+      if (a.key != b.key) return a.key > b.key ? a : b;
+      return Peak{a.key, a.index < b.index ? a.index : b.index, a.count + b.count};
+    });
+  }
+};
+
+template <class T>
+__device__ Peak own_peak(const ThreadGroup& group, const Row<const T>& row) {
+  Peak peak{};
+  for_each_element(group, row, [&](float logit, int64_t index) { peak.add(logit, index); });
+  return peak;
+}
+
+// Copies a row to float32 with its banned tokens at -inf, and returns the peak from before that.
+__device__ Peak copy_allowed(const ThreadGroup& group, const SampleProblem& problem, int64_t index,
+                             float* copy) {
+  const TokenList allowed = row_list(problem, kAllowed, index);
+  Peak peak{};
+  visit_float(problem.logits.dtype, [&](auto type) {
+    using T = decltype(type);
+    const Row<const T> row{
+        static_cast<const T*>(problem.logits.data) + problem.offset(kSampleLogits, index),
+        problem.logits.stride, problem.vocabulary};
+    for_each_element(group, row, [&](auto value, int64_t token) {
+      const auto logit = static_cast<float>(value);
+      peak.add(logit, token);
+      copy[token] = !problem.has_allowed || allowed.allows(token) ? logit : -infinity<float>();
+    });
+  });
+  return peak;
+}
+
+// Every block of the group gets the whole of it, and needs the others no more.
+template <class T>
+struct Shortlist {
+  alignas(kPackBytes) T logits[kShortlist];
+  int tokens[kShortlist];
+  int unordered[kShortlist];
+
+  // Lists the logits from `floor` up, in the row's order, and returns their number. If that is
+  // above kShortlist, it lists nothing.
+  __device__ int fill(const ThreadGroup& group, const Row<const T>& row, uint32_t own_max,
+                      uint32_t floor) {
+    SampleMemory& own = *dynamic_shared<SampleMemory>();
+    const auto first = static_cast<int>(threadIdx.x);
+    const auto step = static_cast<int>(blockDim.x);
+    if (first == 0) own.count = 0;
+    __syncthreads();
+    if (own_max >= floor) {
+      const auto lowest = value_of_key<float>(floor);
+      for_each_element(group, row, [&](float logit, int64_t token) {
+        if (logit < lowest) return;
+        const int slot = atomicAdd(&own.count, 1);
+        if (slot < kShortlist) own.found[slot] = static_cast<int>(token);
+      });
+    }
+    group.sync();
+    // A warp copies each block's finds, so that the reads of other blocks overlap.
+    int count = 0;
+#pragma unroll
+    for (int other = 0; other < kMostClusterBlocks; ++other) {
+      if (other >= group.blocks) break;
+      const SampleMemory& theirs = group.in_block(own, other);
+      const int end = count + theirs.count;
+      if (end <= kShortlist && other % (step / kWarp) == first / kWarp) {
+        for (int slot = count + first % kWarp; slot < end; slot += kWarp) {
+          unordered[slot] = theirs.found[slot - count];
+        }
+      }
+      count = end;
+    }
+    __syncthreads();
+    if (count > kShortlist) return count;
+    for (int slot = first; slot < count; slot += step) {
+      const int token = unordered[slot];
+      const T logit = row.data[token * row.stride];
+      int place = 0;
+      for (int other = 0; other < count; ++other) place += unordered[other] < token ? 1 : 0;
+      tokens[place] = token;
+      logits[place] = logit;
+    }
+    __syncthreads();
+    return count;
+  }
+};
+
+// What top_k and top_p keep of the logits whose keys lie in `range`.
+template <class T>
+__device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
+                        const RowSettings& settings, const Weigher& weigher, KeyRange<float> range,
+                        bool limits) {
+  const auto for_each = [&](const auto& visit) { for_each_element(group, row, visit); };
+  Cut cut = Cut::none();
+  if (limits) {
+    const Threshold<float> kth = kth_largest<float>(group, for_each, range, settings.top_k);
+    cut = {value_of_key<float>(kth.key), last_tie(group, row, kth, 1)};
+    range.low = kth.key;
+  }
+  if (settings.top_p == 1) return cut;
+  const Threshold<float> found = find_threshold<float>(
+      group, for_each, range,
+      [&](float logit, int64_t index) { return cut.keeps(logit, index) ? weigher(logit) : 0; },
+      [&](uint64_t total) { return nucleus_weight(settings.top_p, total); });
+  const float logit = value_of_key<float>(found.key);
+  const int64_t last = last_tie(group, row, found, weigher(logit));
+  // `found` knows only of the ties that top_k kept.
+  return {logit, logit == cut.logit && cut.last < last ? cut.last : last};
+}
+
+template <class ProbabilityOf>
+__device__ void write_probabilities(const ThreadGroup& group, const SampleProblem& problem,
+                                    int64_t index, const ProbabilityOf& probability_of) {
+  float* out = problem.probs.data + problem.offset(kSampleProbs, index);
+  for (int64_t token = group.thread(); token < problem.vocabulary; token += group.threads()) {
+    out[token * problem.probs.stride] = probability_of(token);
+  }
+}
+
+// Returns the token, or writes the probabilities.
+template <class T>
+__device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem, int64_t index,
+                        const Row<const T>& whole, const RowSettings& settings, uint32_t own_max,
+                        const Peak& peak) {
+  __shared__ Shortlist<T> shortlist;
+  // A shortlist keeps the row's order, so the same steps give the same token on either.
+  Row<const T> row = whole;
+  ThreadGroup group = cluster;
+  KeyRange<float> range{order_key(-FLT_MAX), peak.key};
+  const bool limits = settings.top_k < whole.size;
+  bool listed = false;
+  if (limits) {
+    range.low = floor_of_largest<float>(group, own_max, range, settings.top_k);
+    const int count = shortlist.fill(group, whole, own_max, range.low);
+    listed = count <= kShortlist;
+    if (listed) {
+      row = {shortlist.logits, 1, count};
+      group = ThreadGroup::block();
+    }
+  }
+  Weigher weigher = Weigher::of(peak.logit(), settings.temperature);
+  Cut cut = find_cut(group, row, settings, weigher, range, limits);
+  weigher = weigher.with_min_p(settings.min_p);
+  const auto weight_of = [&](float logit, int64_t at) {
+    return cut.keeps(logit, at) ? weigher(logit) : 0;
+  };
+
+  if (problem.probs.data == nullptr) {
+    const uint64_t random = row_random(problem, index);
+    const int64_t at =
+        locate(group, row, weight_of, [&](uint64_t total) { return drawn_weight(random, total); });
+    return listed ? shortlist.tokens[at] : at;
+  }
+  uint64_t own = 0;
+  for_each_element(group, row, [&](float logit, int64_t at) { own += weight_of(logit, at); });
+  const auto total = static_cast<float>(group.sum(own));
+  if (listed && cut.last < row.size) cut.last = shortlist.tokens[cut.last];
+  write_probabilities(cluster, problem, index, [&](int64_t token) {
+    const uint64_t weight = weight_of(widen(whole.data[token * whole.stride]), token);
+    return unfused::divide(static_cast<float>(weight), total);
+  });
+  return -1;
+}
+
+// With kCopies, T is float and the logits may have any type.
+template <class T, bool kCopies>
+__device__ void sample_row(const SampleArgs& args, int64_t index) {
+  const SampleProblem& problem = args.problem;
+  const ThreadGroup group = ThreadGroup::cluster();
+  const int64_t scratch = Cluster::index() * problem.vocabulary;
+  Row<const T> row{nullptr, 1, problem.vocabulary};
+  Peak own;
+  if constexpr (kCopies) {
+    row.data = args.copies + scratch;
+    own = copy_allowed(group, problem, index, args.copies + scratch);
+  } else {
+    row.data = static_cast<const T*>(problem.logits.data) + problem.offset(kSampleLogits, index);
+    row.stride = problem.logits.stride;
+    own = own_peak(group, row);
+  }
+  Peak peak = own.of_group(group);
+
+  RowFault fault{peak.key == ~0U ? SampleStatus::kNaN : SampleStatus::kInfinity, kSampleLogits,
+                 peak.index, peak.count};
+  if (!peak.is_unfit()) fault = find_bad_setting(WholeGroup{group}, problem, index);
+  int64_t token = -1;
+  bool is_drawn = false;
+  if (!fault.found()) {
+    const RowSettings settings = row_settings(problem, index);
+    if constexpr (kCopies) {
+      if (args.marks != nullptr) {
+        edit_logits(WholeGroup{group}, problem, index, settings.penalties, args.copies + scratch,
+                    args.marks + scratch);
+      }
+      own = own_peak(group, row);
+      peak = own.of_group(group);
+    }
+    if (peak.logit() == -infinity<float>()) {
+      fault = {SampleStatus::kAllMasked, kSampleLogits, 0, 0};
+    } else {
+      is_drawn = !settings.is_greedy();
+      token = is_drawn ? draw(group, problem, index, row, settings, own.key, peak) : peak.index;
+    }
+  }
+  if (group.thread() == 0) finish_row(problem, index, token, fault);
+  if (problem.probs.data != nullptr && !is_drawn) {
+    write_probabilities(group, problem, index, [&](int64_t other) {
+      return token < 0 ? not_a_number<float>() : (other == token ? 1.0F : 0.0F);
+    });
+  }
+}
+
+template <class T, bool kCopies>
+__global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
+    sample_rows(const __grid_constant__ SampleArgs args) {
+  for (int64_t index = Cluster::index(); index < args.problem.rows.count;
+       index += Cluster::count()) {
+    sample_row<T, kCopies>(args, index);
+    Cluster::sync();  // Others may still be reading this block's shared memory.
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    read_logprobs(const __grid_constant__ LogprobsProblem problem) {
+  for (int64_t item = grid_thread(); item < problem.items(); item += grid_threads()) {
+    write_logprob(problem, item);
+  }
+}
+
+}  // namespace
+
+void sample(Runtime& runtime, const SampleProblem& problem) {
+  const auto grid_of = [&](void (*kernel)(SampleArgs)) {
+    return grid_for_rows<SampleMemory>(runtime, kernel, problem.rows.count, problem.vocabulary);
+  };
+  const DType dtype = problem.logits.dtype;
+  SampleArgs args{problem, nullptr, nullptr};
+  if (problem.has_allowed || problem.has_lists() || dtype == DType::kFloat64) {
+    Grid grid = grid_of(sample_rows<float, true>);
+    grid.clusters = std::min(grid.clusters, kMostRowGroups);
+    args.copies = runtime.workspace.take<float>(grid.clusters * problem.vocabulary);
+    if (problem.has_lists()) {
+      args.marks = runtime.workspace.take<uint32_t>(grid.clusters * problem.vocabulary);
+    }
+    return launch(runtime, sample_rows<float, true>, grid, args);
+  }
+  visit_float(dtype, [&](auto type) {
+    if constexpr (!std::is_same_v<decltype(type), double>) {
+      const auto kernel = sample_rows<decltype(type), false>;
+      launch(runtime, kernel, grid_of(kernel), args);
+    }
+  });
+}
+
+void write_logprobs(Runtime& runtime, const LogprobsProblem& problem) {
+  launch(runtime, read_logprobs, blocks_for(problem.items()), kBlockThreads, problem);
+}
+
+}  // namespace logitkit::cuda
