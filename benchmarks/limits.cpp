@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numbers>
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 #include "logitkit/export.h"
 
 #undef HWY_TARGET_INCLUDE

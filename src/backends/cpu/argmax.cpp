@@ -5,14 +5,14 @@
 
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/argmax.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/panel-inl.h"
+#include "backends/cpu/rows/panel-inl.h"
 #include "backends/cpu/select-inl.h"
 
 HWY_BEFORE_NAMESPACE();

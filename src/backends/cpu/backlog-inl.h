@@ -7,7 +7,7 @@
 #define LOGITKIT_CPU_BACKLOG_INL_H_
 #endif
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

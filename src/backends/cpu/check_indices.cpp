@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/check_indices.cpp"

@@ -4,15 +4,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/compare.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

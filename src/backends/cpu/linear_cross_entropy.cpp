@@ -5,13 +5,13 @@
 
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/linear_cross_entropy.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

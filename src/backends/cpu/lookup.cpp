@@ -7,17 +7,17 @@
 #include <cstring>
 #include <utility>
 
-#include "backends/cpu/dispatch.h"
 #include "backends/cpu/elements.h"
 #include "backends/cpu/id_reader.h"
 #include "backends/cpu/lookup_elements.h"
+#include "backends/cpu/simd/dispatch.h"
 #include "backends/cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/lookup.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

@@ -6,10 +6,10 @@
 #include <span>
 #include <utility>
 
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
 #include "backends/cpu/lookup_elements.h"
 #include "backends/cpu/lookup_terms.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 #include "core/runtime.h"
 #include "rules/lookup.h"
 
@@ -17,7 +17,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/lookup_backward.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 #ifndef LOGITKIT_CPU_LOOKUP_BACKWARD_ONCE_
 #define LOGITKIT_CPU_LOOKUP_BACKWARD_ONCE_

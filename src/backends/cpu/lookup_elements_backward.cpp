@@ -6,16 +6,16 @@
 #include <utility>
 
 #include "backends/cpu/clear.h"
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
 #include "backends/cpu/lookup_elements.h"
 #include "backends/cpu/lookup_terms.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/lookup_elements_backward.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

@@ -9,15 +9,15 @@
 #include <cstring>
 #include <numeric>
 
-#include "backends/cpu/dispatch.h"
 #include "backends/cpu/elements.h"
+#include "backends/cpu/simd/dispatch.h"
 #include "backends/cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/masked_select.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/elementary-inl.h"
-#include "backends/cpu/panel-inl.h"
+#include "backends/cpu/rows/panel-inl.h"
+#include "backends/cpu/simd/exp-inl.h"
 #include "core/layout.h"
 #include "rules/row_stats.h"
 

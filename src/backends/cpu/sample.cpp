@@ -7,8 +7,8 @@
 #include <numeric>
 #include <utility>
 
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/sample.cpp"

@@ -12,8 +12,8 @@
 #include <numbers>
 #include <utility>
 
-#include "backends/cpu/float_mode.h"
 #include "backends/cpu/panel_stats-inl.h"
+#include "backends/cpu/simd/float_mode.h"
 #include "core/runtime.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -12,7 +12,7 @@
 #include <limits>
 #include <optional>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 #include "core/layout.h"
 #include "core/workspace.h"
 #include "rules/order.h"

@@ -2,7 +2,7 @@
 #include "rules/softmax.h"
 #include "core/runtime.h"
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/softmax.cpp"

@@ -11,7 +11,7 @@
 #include <numeric>
 #include <utility>
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/simd/vectors-inl.h"
 #include "core/workspace.h"
 #include "rules/order.h"
 

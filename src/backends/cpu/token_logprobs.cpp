@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
-#include "backends/cpu/float_mode.h"
+#include "backends/cpu/simd/dispatch.h"
+#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/token_logprobs.cpp"

@@ -1,10 +1,10 @@
 // Vectors of each stored type, loaded as float or double. This is the one place that mends what
 // Highway's releases and targets disagree on: half-precision conversions, and NaN in a maximum.
-#if defined(LOGITKIT_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef LOGITKIT_CPU_SIMD_INL_H_
-#undef LOGITKIT_CPU_SIMD_INL_H_
+#if defined(LOGITKIT_CPU_SIMD_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
+#undef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
 #else
-#define LOGITKIT_CPU_SIMD_INL_H_
+#define LOGITKIT_CPU_SIMD_VECTORS_INL_H_
 #endif
 
 #include <hwy/cache_control.h>

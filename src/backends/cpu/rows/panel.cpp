@@ -1,13 +1,13 @@
 // Turns patches into panels and back, for the kernels of the same SIMD target.
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/panel.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/rows/panel.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/panel-inl.h"
+#include "backends/cpu/rows/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

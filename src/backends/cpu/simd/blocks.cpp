@@ -1,13 +1,13 @@
 // The conversions of blocks-inl.h, which the kernels of the same SIMD target call directly.
 #include <algorithm>
 
-#include "backends/cpu/dispatch.h"
+#include "backends/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/blocks.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/blocks.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {

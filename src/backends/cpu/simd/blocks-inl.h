@@ -1,16 +1,16 @@
 // Moves runs of elements between tensors of any float dtype and stride, and dense buffers of float
 // or double. Kernels work on the buffers, so they are compiled once, not once for each dtype.
-#if defined(LOGITKIT_CPU_BLOCKS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef LOGITKIT_CPU_BLOCKS_INL_H_
-#undef LOGITKIT_CPU_BLOCKS_INL_H_
+#if defined(LOGITKIT_CPU_SIMD_BLOCKS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_SIMD_BLOCKS_INL_H_
+#undef LOGITKIT_CPU_SIMD_BLOCKS_INL_H_
 #else
-#define LOGITKIT_CPU_BLOCKS_INL_H_
+#define LOGITKIT_CPU_SIMD_BLOCKS_INL_H_
 #endif
 
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/simd/vectors-inl.h"
 #include "core/dtype.h"
 
 HWY_BEFORE_NAMESPACE();

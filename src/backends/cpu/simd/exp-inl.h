@@ -1,16 +1,16 @@
 // Exponentials, logarithms and the soft cap on vectors. Unlike Highway's own, they keep NaN.
-#if defined(LOGITKIT_CPU_ELEMENTARY_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef LOGITKIT_CPU_ELEMENTARY_INL_H_
-#undef LOGITKIT_CPU_ELEMENTARY_INL_H_
+#if defined(LOGITKIT_CPU_SIMD_EXP_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_SIMD_EXP_INL_H_
+#undef LOGITKIT_CPU_SIMD_EXP_INL_H_
 #else
-#define LOGITKIT_CPU_ELEMENTARY_INL_H_
+#define LOGITKIT_CPU_SIMD_EXP_INL_H_
 #endif
 
 #include <array>
 #include <limits>
 #include <numbers>
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/simd/vectors-inl.h"
 #include "rules/row_stats.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,15 +1,15 @@
 // A patch is a span of classes at the positions of a tile. Kernels read it as dense rows, or as a
 // panel: a copy that is turned so that each vector holds one class of neighbouring positions.
-#if defined(LOGITKIT_CPU_PANEL_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef LOGITKIT_CPU_PANEL_INL_H_
-#undef LOGITKIT_CPU_PANEL_INL_H_
+#if defined(LOGITKIT_CPU_ROWS_PANEL_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_ROWS_PANEL_INL_H_
+#undef LOGITKIT_CPU_ROWS_PANEL_INL_H_
 #else
-#define LOGITKIT_CPU_PANEL_INL_H_
+#define LOGITKIT_CPU_ROWS_PANEL_INL_H_
 #endif
 
 #include <cstdlib>
 
-#include "backends/cpu/blocks-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
 #include "backends/cpu/walk.h"
 
 HWY_BEFORE_NAMESPACE();
