@@ -1,5 +1,6 @@
 // The list of back ends, and what they share.
 #include "backend.h"
+#include "core/device_types.h"
 #include "core/text.h"
 #include "logitkit/error.h"
 
@@ -21,15 +22,20 @@ std::unique_ptr<Backend> open_backend(Device device) {
   if (kind != nullptr && (device.type != DeviceType::kCpu || device.index == 0)) {
     return kind->open(device.index);
   }
-  if (device.type == DeviceType::kCuda) {
+  if (kind == nullptr && device.type <= kLastDeviceType) {
+    const DeviceTypeNames& missing = kDeviceTypes[static_cast<int>(device.type)];
     throw DeviceError({.op = "Context", .argument = "device", .value = text(device)},
-                      text("device is ", device,
-                           ", but this logitkit was built without CUDA. Build it with nvcc."));
+                      text("device is ", device, ", but this logitkit was built without ",
+                           missing.title, ". ", missing.how_to_build));
+  }
+  std::string known = "the CPU (type 0, index 0)";
+  for (size_t type = 1; type < std::size(kDeviceTypes); ++type) {
+    known += text(" and ", kDeviceTypes[type].title, " (type ", type, ")");
   }
   const auto type = static_cast<int64_t>(device.type);
   throw ValueError({.op = "Context", .argument = "device", .value = type},
                    text("device has type ", type, " and index ", device.index,
-                        ", but logitkit serves the CPU (type 0, index 0) and CUDA (type 1)."));
+                        ", but logitkit serves ", known, "."));
 }
 
 Runtime::Runtime(const ContextOptions& options, std::unique_ptr<Backend> device_backend,

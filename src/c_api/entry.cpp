@@ -1,4 +1,5 @@
 #include "c_api/entry.h"
+#include "core/device_types.h"
 
 #include <span>
 #include <type_traits>
@@ -55,7 +56,7 @@ std::optional<NumberOrView> Entry::optional_number(const char* name, const lk_nu
 }
 
 Device Entry::device(lk_device given) const {
-  return {choice("device.type", given.type, DeviceType::kCuda), given.index};
+  return {choice("device.type", given.type, kLastDeviceType), given.index};
 }
 
 DType Entry::dtype(const char* name, lk_dtype given) const {

@@ -2,6 +2,7 @@
 
 #include "c_api/cross_entropy.h"
 #include "c_api/token_logprobs.h"
+#include "core/device_types.h"
 
 using namespace logitkit;
 using namespace logitkit::c_api;
@@ -77,7 +78,7 @@ std::optional<TokenStats> token_stats(const Entry& c, const lk_token_stats* give
 bool lk_has_builtin_matmul(lk_device_type device) {
   bool found = false;
   enter("has_builtin_matmul", [&](const Entry& c) {
-    found = has_builtin_matmul(c.choice("device", device, DeviceType::kCuda));
+    found = has_builtin_matmul(c.choice("device", device, kLastDeviceType));
   });
   return found;
 }

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/device_types.h"
+
 namespace logitkit {
 
 void append_text(std::string& out, std::string_view value) { out += value; }
@@ -23,7 +25,9 @@ void append_text(std::string& out, const Dims& shape) {
 void append_text(std::string& out, DType dtype) { out += dtype_name(dtype); }
 
 void append_text(std::string& out, Device device) {
-  out += device.type == DeviceType::kCpu ? "cpu" : text("cuda:", device.index);
+  out +=
+      device.type <= kLastDeviceType ? kDeviceTypes[static_cast<int>(device.type)].name : "unknown";
+  if (device.type != DeviceType::kCpu) out += text(":", device.index);
 }
 
 }  // namespace logitkit

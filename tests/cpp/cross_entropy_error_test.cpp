@@ -195,12 +195,10 @@ TEST_P(CrossEntropyError, AnUnsoundViewIsRefused) {
 
 TEST_P(CrossEntropyError, AnOutputMayOverlapOnlyTheLogitsAndOnlyExactly) {
   Tensor memory = zeros({2, 8});
+  memory.output();
   const auto part = [&](int64_t offset, const Dims& strides) {
-    return View{static_cast<float*>(memory.output().data) + offset,
-                DType::kFloat32,
-                {2, 4},
-                strides,
-                device()};
+    return View{
+        static_cast<float*>(memory.data()) + offset, DType::kFloat32, {2, 4}, strides, device()};
   };
   const View logits = part(0, {8, 1});
   Tensor loss = empty({});

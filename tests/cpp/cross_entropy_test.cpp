@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/memory.h"
 #include "support/backend.h"
 
 namespace logitkit::test {
@@ -354,11 +355,10 @@ TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
     const int64_t rows = (int64_t{17} << 20) / std::ssize(expected);
     const Memory grad(device(), rows * expected.size());
     const Dims shape{rows, form.width};
-    cross_entropy_with_grad(context(), {logits.input().data, form.dtype, shape, {0, 1}},
-                            form.soft ? ConstView{target.data, target.dtype, shape, {0, 1}}
-                                      : ConstView{target.data, target.dtype, {rows}, {0}},
-                            loss, {grad.data(), form.dtype, shape, contiguous_strides(shape)},
-                            options);
+    cross_entropy_with_grad(
+        context(), reshaped(logits.input(), shape, {0, 1}),
+        form.soft ? reshaped(target, shape, {0, 1}) : reshaped(target, {rows}, {0}), loss,
+        {grad.data(), form.dtype, shape, contiguous_strides(shape)}, options);
     for (int64_t n = 0; n < rows; ++n) {
       ASSERT_EQ(std::memcmp(grad.data() + n * expected.size(), expected.data(), expected.size()), 0)
           << "row " << n << " of width " << form.width;

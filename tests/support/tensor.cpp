@@ -109,8 +109,10 @@ Tensor::Tensor(Device device, DType dtype, const Dims& shape, const Placement& p
     : places_(element_places(dtype, shape, placement)),
       image_(image_size(places_, dtype), kGuard),
       memory_(device, image_.size()),
-      view_{memory_.data() + (places_.empty() ? kGuardBytes : places_[0]), dtype, shape,
-            strides_of(shape, placement), device} {
+      // `data` is the start of the guard, so an operator that forgets the offset fails its tests.
+      view_{memory_.data(), dtype,
+            shape,          strides_of(shape, placement),
+            device,         places_.empty() ? kGuardBytes : places_[0]} {
   memory_.write(0, image_.data(), image_.size());
   fence_off_guards(true);
 }

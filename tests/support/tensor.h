@@ -58,6 +58,8 @@ class Tensor {
   int64_t size() const { return static_cast<int64_t>(places_.size()); }
 
   ConstView input() const { return view_; }
+  // The address of the first element.
+  void* data() const { return memory_.data() + view_.offset; }
   View output() {
     is_output_ = true;
     return view_;
