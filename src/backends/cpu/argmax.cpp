@@ -1,5 +1,5 @@
-// argmax, argmin and count_nan on the CPU. Vectors run along a long row that lies together in
-// memory, and otherwise across neighbouring rows.
+// argmax, argmin and count_nan on the CPU. A long contiguous row is vectorised along the row.
+// Short or strided rows are transposed into a panel, with one row in each lane.
 #include "rules/argmax.h"
 #include "core/runtime.h"
 
@@ -21,16 +21,16 @@ namespace {
 
 using Problem = ArgmaxProblem;
 
-// Only the best block of a run is read again, for the index.
+// The first pass finds the extreme of each block, and only the winning block is read again.
 constexpr int64_t kSearchBlock = 1024;
 // The unit in which threads share a row.
 constexpr int64_t kSearchSpan = 32768;
-// Elements that are searched in the time that the executor counts as one.
+// The search covers this many elements in one unit of the executor's cost.
 constexpr int64_t kSearchedPerCost = 2;
-// What a row costs beside its elements, for the executor: searched alone, and in a panel.
+// The fixed work of a row, for the executor: when it is searched alone, and in a panel.
 constexpr int64_t kRowCost = 160;
 constexpr int64_t kPanelRowCost = 16;
-// Below this length, turning dense rows into a panel costs less than a search for each.
+// Below this length, transposing dense rows into a panel costs less than a search for each.
 constexpr int64_t kShortestSearchedBytes = 512;
 constexpr int64_t kFewestPanelRows = 16;
 
@@ -98,7 +98,7 @@ void search_rows(Runtime& runtime, const Problem& problem) {
   runtime.executor.for_each(
       rows * spans, kSearchSpan / kSearchedPerCost, [&](int64_t begin, int64_t end, int) HWY_ATTR {
         const ExactArithmetic exact;
-        // Neighbouring spans of a row are searched as one, and the first gets the result.
+        // Consecutive spans of a row are searched together. The first span's slot gets the result.
         std::fill(parts + begin, parts + end, Ranked{});
         for (int64_t item = begin; item < end;) {
           const int64_t span = item % spans;
@@ -148,7 +148,7 @@ class PanelSearch {
  private:
   using Index = hwy::MakeSigned<Real>;
   static constexpr int64_t kN = kLanes<Real>;
-  // A panel of this many stays in the L1 cache.
+  // A panel with this many classes stays in the L1 cache.
   static constexpr int64_t kSearchedClasses = 24;
 
   // A plain loop across the rows, which the compiler turns into vectors.
@@ -160,8 +160,8 @@ class PanelSearch {
     }
   }
 
-  // `found_` is -1 where the best so far stays. Each step waits for the last, so two vectors of
-  // rows take turns.
+  // Sets `found_` to the class of a row's new best, or to -1 if it has none in this panel. Each
+  // step depends on the one before, so two vectors of rows are interleaved.
   void search_panel(int64_t rows, int64_t count, Real sign) {
     const Tag<Index> indices;
     const auto step = [&](const Real* values, Vec<Index> c, Vec<Real>& best, Vec<Index>& found)
@@ -186,7 +186,7 @@ class PanelSearch {
   }
 
   void write(const Problem& given) const {
-    const Problem problem = given;  // So that no store can change it.
+    const Problem problem = given;  // A local copy cannot alias the outputs.
     for (const Run& run : tile_.runs()) {
       for (int64_t i = 0; i < run.length; ++i) {
         write_found(problem, tile_.offsets<Problem::kOperands>(run, i), results_[run.at + i]);
@@ -215,12 +215,12 @@ void search_panels(Runtime& runtime, const Problem& problem) {
 }  // namespace
 
 void search_tensor(Runtime& runtime, const Problem& problem) {
-  const bool turns_quickly =
+  const bool transposes_quickly =
       problem.along.inner_stride(0) == 1 &&
       problem.along.count * std::max(4, dtype_size(problem.dtype)) < kShortestSearchedBytes;
-  // A panel pays only if its rows fill vectors.
+  // A panel is only faster if there are enough rows to fill its vectors.
   const bool across = problem.rows.count >= kFewestPanelRows &&
-                      (problem.along.count < kShortestRow || turns_quickly ||
+                      (problem.along.count < kShortestRow || transposes_quickly ||
                        (!problem.axis_is_inner && problem.rows.inner_size() >= kFewestPanelRows));
   visit_float(problem.dtype, [&](auto type) HWY_ATTR {
     if (across) return search_panels<RealOf<decltype(type)>>(runtime, problem);

@@ -15,7 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 namespace {
 
-// Returns `count` if all are good. Counting first keeps the usual case a loop that vectorises.
+// The index of the first bad id, or `count`. The first loop has no early exit, so it vectorises.
 template <class Id>
 int64_t find_bad_id(const Id* ids, int64_t stride, int64_t count, IdRange rule) {
   int64_t bad = 0;

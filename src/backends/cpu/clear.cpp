@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "backends/cpu/elements.h"
+#include "backends/cpu/element_size.h"
 
 namespace logitkit::cpu {
 

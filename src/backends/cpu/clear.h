@@ -1,4 +1,4 @@
-// Fills a gradient with zeros, before kernels write the few elements that are not.
+// Fills a gradient with zeros, before a kernel scatters into it.
 #pragma once
 
 #include <cstdint>

@@ -24,8 +24,8 @@ constexpr int64_t kBlock = 128;
 constexpr int kActual = CompareProblem::kActual;
 constexpr int kGolden = CompareProblem::kGolden;
 
-// One side's elements [first, first + count) as a whole block. Zeros pad it: they match each other.
-// Blocks do not follow the layout, so neither do the bits of a sum.
+// Reads elements [first, first + count) of one tensor as a whole block, padded with zeros, which
+// compare equal. Blocks are cut by row-major index, so a sum's bits do not depend on the strides.
 template <class Value>
 const Value* read_block(const CompareProblem& problem, int side, int64_t first, int64_t count,
                         Value* buffer) {
@@ -90,7 +90,8 @@ struct Totals {
   }
 };
 
-// Tolerance::judge in registers. It holds only if the sum is finite, as every element then is.
+// The rule of rules/compare.h for finite elements, on vectors. If an element is not finite, neither
+// is the result's relative_sum, and the caller measures the block again.
 template <class Real>
 HWY_INLINE Differences measure_finite(const Tolerance& tolerance, const Real* actual,
                                       const Real* golden) {
@@ -108,7 +109,7 @@ HWY_INLINE Differences measure_finite(const Tolerance& tolerance, const Real* ac
   return totals.finish(static_cast<int64_t>(mismatches));
 }
 
-// The compiler vectorises the first loop. It may not reorder a sum, so the second is by hand.
+// The compiler vectorises the first loop. It may not reorder a sum, so the second uses vectors.
 template <class Rule>
 HWY_INLINE Differences measure(const Rule& difference_at) {
   double absolute[kBlock];
@@ -126,7 +127,7 @@ HWY_INLINE Differences measure(const Rule& difference_at) {
   return totals.finish(mismatches);
 }
 
-// Only a block that sets a record is searched for its place.
+// Adds a block to `total`. The worst element is only searched for if the block has a new maximum.
 template <class Rule>
 HWY_INLINE void merge(Differences block, int64_t first, const Rule& difference_at,
                       Differences& total) {
@@ -161,7 +162,8 @@ void add_block(const CompareProblem& problem, int64_t first, const Real* actual,
   const auto difference_at = [&](int64_t i) HWY_ATTR {
     return difference_between(tolerance, actual[i], golden[i]);
   };
-  // Masked logits have infinities in most blocks, once they have any.
+  // Masked logits have infinities in most blocks, so after the first one the shared infinities are
+  // cleared, which keeps those blocks on the fast path.
   alignas(kCacheLine) Real cleared[2][kBlock];
   const bool is_masked = total.actual_infinities > 0;
   const int64_t shared = is_masked ? clear_shared_infinities(actual, golden, cleared) : 0;
@@ -177,7 +179,8 @@ void add_block(const CompareProblem& problem, int64_t first, const Real* actual,
 
 void add_block(const CompareProblem& problem, int64_t first, const int64_t* actual,
                const int64_t* golden, Differences& total) {
-  // Ids mostly agree. Equal bits are equal values unless only one side reads them as negative.
+  // Most blocks of ids are equal. Equal bits mean equal values, unless the top bit is set and only
+  // one of the tensors is unsigned.
   int64_t differing = 0;
   int64_t signs = 0;
   for (int64_t i = 0; i < kBlock; ++i) {
@@ -204,7 +207,7 @@ void prefetch_block(const CompareProblem& problem, int side, int64_t first, int6
 template <class Value>
 Differences compare_as(const CompareProblem& problem, int64_t begin, int64_t end) {
   alignas(kCacheLine) Value buffers[2][kBlock];
-  int64_t dense_bytes[2];  // Of an element, or 0 on a side that is not one run.
+  int64_t dense_bytes[2];  // The element size, or 0 for a tensor that is not contiguous.
   for (const int side : {kActual, kGolden}) {
     const bool dense = problem.layout.rank == 1 && problem.layout.inner_stride(side) == 1;
     dense_bytes[side] = dense ? dtype_size(problem.dtype[side]) : 0;

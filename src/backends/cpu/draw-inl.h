@@ -1,4 +1,4 @@
-// math/draw.h on vectors, bit for bit, and the passes of a draw over one row.
+// The integer weights of rules/draw.h on vectors, with the same bits, and the passes of a draw.
 #if defined(LOGITKIT_CPU_DRAW_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_DRAW_INL_H_
 #undef LOGITKIT_CPU_DRAW_INL_H_
@@ -15,9 +15,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
-// Weigher::unrounded in place. With kFilters it rounds to 0 below min_p, and for a logit below
-// `floor`. The vectors go through each step together, since one alone is a long chain that a core
-// waits on.
+// Replaces each logit by Weigher::unrounded(logit). With kFilters, a logit below `floor` or below
+// min_p gets a weight that rounds to 0. The vectors go through each step together, to hide the
+// latency of the polynomial's dependency chain.
 template <bool kFilters, int kCount>
 HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher& weigher,
                                      float floor) {
@@ -52,8 +52,8 @@ HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher
   }
 }
 
-// Sums the weights of up to kMostAtOnce logits. A weight is rounded in two halves of 20 bits, each
-// by adding a number so large that the half ends up in the low bits of the sum.
+// Sums the weights of up to kMostAtOnce logits. A 40-bit weight is rounded to an integer in two
+// halves of 20 bits. Adding 1.5 * 2^n to a float leaves such a half in its low mantissa bits.
 inline constexpr int64_t kMostAtOnce = 1024;
 
 template <bool kFilters>
@@ -84,8 +84,8 @@ HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Wei
     add(padded);
     i += 4 * kN;
   }
-  // The rounders' own bits were summed too, modulo 2^32. Each lane drops them before the lanes are
-  // added, because GCC's AVX-512 reduction adds signed numbers, which must not wrap.
+  // The bit patterns of the two constants were summed too, modulo 2^32. Each lane drops them before
+  // the lanes are added, because GCC's AVX-512 reduction adds signed numbers, which must not wrap.
   const auto half = [&](Vec<uint32_t> sums, float rounder) HWY_ATTR {
     const uint32_t excess = static_cast<uint32_t>(i / kN) * bits_as<uint32_t>(rounder);
     return int64_t{static_cast<int32_t>(sum_of_lanes(sums - splat(excess)))};
@@ -93,7 +93,7 @@ HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Wei
   return static_cast<uint64_t>(half(highs, kHighRounder) * (1 << 20) + half(lows, kLowRounder));
 }
 
-// Without min_p.
+// The sum of all weights, with no filter.
 HWY_INLINE uint64_t total_weight(const float* logits, int64_t count, const Weigher& weigher) {
   uint64_t total = 0;
   for (int64_t i = 0; i < count; i += kMostAtOnce) {
@@ -102,7 +102,7 @@ HWY_INLINE uint64_t total_weight(const float* logits, int64_t count, const Weigh
   return total;
 }
 
-// The weights that are left after every filter.
+// The weights of the tokens that pass top-k, top-p and min-p.
 class KeptWeights {
  public:
   HWY_INLINE KeptWeights(const Weigher& weigher, const Cut& cut)
@@ -110,7 +110,8 @@ class KeptWeights {
         cut_(cut),
         past_cut_(value_of_key<float>(order_key(cut.logit) + 1)),
         filters_(cut.last >= 0 || weigher.lightest > 0),
-        // The exponential errs by far less than these margins.
+        // A block whose maximum lies below this exponent has weight 0. The margins of 0.01 and 0.5
+        // are far larger than the error of the exponential.
         lightest_power_(weigher.lightest > 1 ? std::log2(weigher.lightest) - (kWeightBits + 0.01F)
                                              : kLowestPower + 0.5F) {}
 
@@ -131,7 +132,7 @@ class KeptWeights {
     int64_t b = 0;
     for (; target >= sums[b]; ++b) target -= sums[b];
     int64_t i = b * row.block;
-    constexpr int64_t kStep = 32;  // What block_weight takes in the time of a few single logits.
+    constexpr int64_t kStep = 32;  // Skips ahead on vectors before the scalar search.
     for (; i + kStep < row.end_of(b); i += kStep) {
       const uint64_t weight = weight_of(row.values, i, i + kStep);
       if (target < weight) break;
@@ -159,7 +160,7 @@ class KeptWeights {
   }
 
  private:
-  // Of at most kMostAtOnce logits.
+  // The kept weight of logits [begin, end), which are at most kMostAtOnce.
   HWY_INLINE uint64_t weight_of(const float* logits, int64_t begin, int64_t end) const {
     uint64_t sum = 0;
     for_each_side(begin, end, [&](int64_t at, int64_t count, float floor) HWY_ATTR {
@@ -169,7 +170,8 @@ class KeptWeights {
     return sum;
   }
 
-  // Calls `visit(begin, count, floor)` for the parts of a range up to and after the cut's last tie.
+  // Splits a range at the last tie that the cut keeps, and calls `visit(begin, count, floor)` for
+  // each part. A logit equal to the cut passes `floor` in the first part, but not in the second.
   template <class Visitor>
   HWY_INLINE void for_each_side(int64_t begin, int64_t end, const Visitor& visit) const {
     const int64_t split = std::clamp(cut_.last + 1, begin, end);

@@ -1,5 +1,5 @@
-// The fused head's steps around its products, on the CPU. A token costs the products millions of
-// operations, so only the copies of rows are worth vectors and threads.
+// The fused head's steps around its matmuls, on the CPU. The matmuls take millions of operations a
+// token, so of these steps only the row copies are worth vectorising and sharing among threads.
 #include "rules/linear_cross_entropy.h"
 #include "core/runtime.h"
 

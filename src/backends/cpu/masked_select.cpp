@@ -1,6 +1,7 @@
-// Masks on the CPU. One pass counts each tile, which tells every thread where its part of the list
-// begins. The second reads the mask as words of 64 bits, and has no branch for each element.
-// That is several times faster than the Compress of Highway 1.0.3.
+// masked_select and its gradient on the CPU. The first pass counts the selected elements of each
+// tile, and a prefix sum gives each tile its offset in the output list. The second pass reads the
+// mask as 64-bit words and visits their set bits, which is several times faster than the Compress
+// of Highway 1.0.3.
 #include "problems/masked_select.h"
 #include "core/runtime.h"
 
@@ -9,7 +10,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "backends/cpu/elements.h"
+#include "backends/cpu/element_size.h"
 #include "backends/cpu/simd/dispatch.h"
 #include "backends/cpu/walk.h"
 
@@ -25,7 +26,7 @@ namespace {
 
 constexpr int64_t kWord = 64;
 
-// A bit for each of the first `count` bytes, up to kWord, that is not 0.
+// Packs `count` <= kWord bytes of the mask into a word: bit i is set if byte i is not 0.
 HWY_INLINE uint64_t mask_word(const uint8_t* mask, int64_t stride, int64_t count) {
   uint64_t word = 0;
   if (stride == 1 && count == kWord) {
@@ -69,7 +70,7 @@ struct ListPart {
       : next(std::min(problem.counted.before[tile], problem.list_size)),
         end(std::min(problem.counted.before[tile + 1], problem.list_size)) {}
 
-  // Calls `visit(bit, index in the list)` for the word's bits that are set, while the part lasts.
+  // Calls `visit(bit, index in the list)` for each set bit, and never goes past `end`.
   template <class Visitor>
   HWY_INLINE void take(uint64_t word, const Visitor& visit) {
     const int64_t stop = std::min(end, next + std::popcount(word));
@@ -85,7 +86,7 @@ void pack(const MaskProblem& problem, int64_t tile) {
   const int64_t list_step = problem.list_stride * kBytes;
   const bool dense = step == kBytes && list_step == kBytes;
   ListPart part(problem, tile);
-  // Where few are selected, most of the tensor need not be read.
+  // A sparse mask touches few cache lines, so prefetching them all would waste bandwidth.
   const bool reads_all =
       dense && (part.end - part.next) * kCacheLine >= problem.counted.tile_size * kBytes / 8;
   for_each_word(problem.counted, tile, [&](uint64_t word, int64_t, int64_t offset) HWY_ATTR {
@@ -159,7 +160,7 @@ namespace {
 
 // Small enough to share a modest mask among threads, large enough that the counts are few.
 constexpr int64_t kTileSize = int64_t{1} << 14;
-// Counting reads this many bytes in the time that moving takes for one element.
+// Counting covers this many mask bytes in the time that it takes to move one element.
 constexpr int64_t kCountedPerMoved = 16;
 
 }  // namespace

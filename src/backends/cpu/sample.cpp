@@ -1,5 +1,6 @@
-// Sampling on the CPU, a row to a thread. One pass finds the blocks' maxima and any NaN; the passes
-// after it read only the blocks that can still matter.
+// Sampling on the CPU. Each thread takes whole rows, and threads share the long passes over a
+// single row. One pass finds the blocks' maxima and any NaN, and later passes skip the blocks whose
+// maximum the filters have removed.
 #include "rules/sample.h"
 #include "core/runtime.h"
 
@@ -20,10 +21,10 @@ HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 namespace {
 
-// What a row costs beside its logits, counted in logits.
+// The fixed work of a row, for the executor, in units of one logit.
 constexpr int64_t kRowCost = 256;
 
-// The crew of math/sample.h.
+// The thread group that rules/sample.h is generic in. On the CPU it is a single thread.
 struct OneThread {
   static int64_t first() { return 0; }
   static int64_t step() { return 1; }
@@ -85,11 +86,8 @@ class RowSampler {
         bad_setting.found() ? RowSettings{.top_k = 1} : row_settings(problem, index);
     const InStrip logits{problem.logits.data, problem.logits.dtype,
                          problem.offset(kSampleLogits, index), problem.logits.stride};
-    if (copy_ != nullptr) copy_to_buffer(logits, problem.vocabulary, copy_);
-    // Greedy decoding is served best by the largest blocks.
     const int64_t k = settings.is_greedy() ? 1 : settings.top_k;
-    Row row =
-        Row::of(copy_ != nullptr ? copy_ : logits.as<float>(), problem.vocabulary, k, maxima_);
+    Row row = Row::of(logits, problem.vocabulary, k, maxima_, copy_, idle_threads_);
 
     RowFault fault = row.max < infinity<float>() ? bad_setting : describe_unfit(row);
     if (!fault.found() && (problem.has_allowed || problem.has_lists())) {
@@ -127,7 +125,7 @@ class RowSampler {
             problem_->probs.stride};
   }
 
-  // The cut that keeps the first `ties` logits equal to `logit`.
+  // The cut that keeps every logit above `logit`, and the first `ties` that equal it.
   static Cut cut_at(const Row& row, float logit, uint64_t ties) {
     int64_t last = -1;
     for (int64_t b = 0; ties > 0; ++b) {
@@ -140,27 +138,22 @@ class RowSampler {
     return {logit, last};
   }
 
-  // Fills `sums_`, and returns their total.
+  // Writes each block's weight to `sums_`, and returns the total.
   uint64_t weigh(const Row& row, const KeptWeights& kept) {
-    if (idle_threads_ == nullptr) {
-      kept.sum_blocks(row, 0, row.blocks(), sums_);
-    } else {
-      idle_threads_->for_each(row.blocks(), row.block,
-                              [&](int64_t begin, int64_t end, int) HWY_ATTR {
-                                const ExactArithmetic exact;
-                                kept.sum_blocks(row, begin, end, sums_);
-                              });
-    }
+    for_each_block(idle_threads_, row.blocks(), row.block,
+                   [&](int64_t first, int64_t last)
+                       HWY_ATTR { kept.sum_blocks(row, first, last, sums_); });
     return std::accumulate(sums_, sums_ + row.blocks(), uint64_t{0});
   }
 
   Cut nucleus(const Row& row, const Weigher& weigher, const Cut& of_top_k, float top_p) {
     const uint64_t total = weigh(row, KeptWeights(weigher, of_top_k));
     const uint64_t need = nucleus_weight(top_p, total);
-    // The tokens lighter than this cannot even make up what is dropped.
+    // All tokens with a weight below `light` sum to less than top-p drops, so they are outside the
+    // nucleus. The logit of that weight is a good first pivot.
     const float light = static_cast<float>(total - need) / static_cast<float>(row.count);
     const float guess = weigher.max + (std::log2(light) - kWeightBits) / weigher.rate;
-    // As `need` is within what top_k kept, so is the threshold.
+    // `need` is at most the weight that top-k kept, so the search can ignore top-k's cut.
     const Threshold<float> found = selector_.threshold(
         row.values, row.count, need,
         [&](const float* logits, int64_t count)
@@ -204,8 +197,8 @@ class RowSampler {
   }
 
   const SampleProblem* problem_;
-  Executor* idle_threads_;  // Null if they have rows of their own.
-  float* copy_;             // Null if the logits are read where they lie.
+  Executor* idle_threads_;  // Null if the other threads have rows of their own.
+  float* copy_;             // Null if the logits are read in place.
   uint32_t* marks_;
   float* probs_;
   float* maxima_;

@@ -1,4 +1,4 @@
-// Finds the largest elements of a dense row without sorting it.
+// Selection for argmax, topk and the sampler: finds a row's largest elements without sorting it.
 #if defined(LOGITKIT_CPU_SELECT_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_SELECT_INL_H_
 #undef LOGITKIT_CPU_SELECT_INL_H_
@@ -13,6 +13,8 @@
 #include <optional>
 
 #include "backends/cpu/simd/blocks-inl.h"
+#include "backends/cpu/simd/float_mode.h"
+#include "core/executor.h"
 #include "core/layout.h"
 #include "core/workspace.h"
 #include "rules/order.h"
@@ -32,7 +34,7 @@ HWY_NOINLINE int64_t count_nans(const T* values, int64_t count) {
   return nans;
 }
 
-// The largest or smallest of at least one element, or NaN if any is.
+// The maximum (or minimum) of `count` >= 1 elements. It is NaN if any element is NaN.
 template <bool kLargest, class T, class Real = RealOf<T>>
 HWY_INLINE Real block_extreme(const T* values, int64_t count) {
   constexpr int64_t kN = kLanes<Real>;
@@ -46,7 +48,8 @@ HWY_INLINE Real block_extreme(const T* values, int64_t count) {
   }
   const auto better = [](Vec<Real> a, Vec<Real> b)
                           HWY_ATTR { return kLargest ? hn::Max(a, b) : hn::Min(a, b); };
-  // A maximum may drop a NaN, but a sum keeps it, and runs on other units of the processor.
+  // A SIMD maximum may drop a NaN, so a running sum detects it. The additions are nearly free,
+  // because they use other execution ports.
   auto best = load(values + count - kN);
   auto sum = best;
   int64_t i = 0;
@@ -67,14 +70,14 @@ HWY_INLINE Real block_extreme(const T* values, int64_t count) {
     best = better(best, load(values + i));
     sum = sum + load(values + i);
   }
-  // Opposite infinities also sum to NaN.
+  // inf + -inf is NaN too, so a NaN sum has to be confirmed.
   if (!hn::AllTrue(Tag<Real>(), hn::Eq(sum, sum)) && count_nans(values, count) > 0) {
     return not_a_number<Real>();
   }
   return kLargest ? max_of_lanes(best) : -max_of_lanes(hn::Neg(best));
 }
 
-// The index of the first element that equals `wanted`, or is NaN as it is. `count` if none does.
+// The index of the first element that equals `wanted`, or `count` if none does. NaN matches NaN.
 template <class T, class Real = RealOf<T>>
 HWY_INLINE int64_t find_first(const T* values, int64_t count, Real wanted) {
   const bool wants_nan = std::isnan(wanted);
@@ -88,7 +91,7 @@ HWY_INLINE int64_t find_first(const T* values, int64_t count, Real wanted) {
   return i;
 }
 
-// A bit for each lane, the first lowest.
+// The mask as an integer whose bit i is lane i.
 template <class Real>
 HWY_INLINE unsigned bits_of(hn::Mask<Tag<Real>> mask) {
   uint8_t bytes[8] = {};
@@ -96,7 +99,7 @@ HWY_INLINE unsigned bits_of(hn::Mask<Tag<Real>> mask) {
   return bytes[0] | (kLanes<Real> > 8 ? bytes[1] << 8 : 0);
 }
 
-// For each set of lanes, their numbers in order.
+// For each bit mask, the permutation that moves the selected lanes to the front.
 template <class Real>
 static constexpr auto kChosenLanes = [] {
   std::array<std::array<hwy::MakeSigned<Real>, kLanes<Real>>, 1 << kLanes<Real>> table{};
@@ -108,7 +111,8 @@ static constexpr auto kChosenLanes = [] {
   return table;
 }();
 
-// Highway's CompressStore, whose table GCC copies to the stack at every call in release 1.0.3.
+// Stores the selected lanes contiguously and returns their number. Highway's CompressStore does
+// the same, but in release 1.0.3 GCC copies its table to the stack at every call.
 template <class Real>
 HWY_INLINE int64_t store_chosen(Vec<Real> v, hn::Mask<Tag<Real>> chosen, Real* to) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_SCALAR
@@ -120,7 +124,8 @@ HWY_INLINE int64_t store_chosen(Vec<Real> v, hn::Mask<Tag<Real>> chosen, Real* t
   return static_cast<int64_t>(hn::CountTrue(Tag<Real>(), chosen));
 }
 
-// Calls `visit(index)` in order for each element that is at least `floor`, while it returns true.
+// Calls `visit(index)` for each element >= `floor`, in order, and stops when it returns false.
+// Returns whether the scan reached the end.
 template <class Real, class Visitor>
 HWY_INLINE bool for_each_at_least(const Real* values, int64_t begin, int64_t end, Real floor,
                                   const Visitor& visit) {
@@ -138,32 +143,61 @@ HWY_INLINE bool for_each_at_least(const Real* values, int64_t begin, int64_t end
   return true;
 }
 
-// A row with the maximum of each block, by which later passes skip most blocks.
+// Calls `body(first, last)` on ranges of a row's blocks: on `threads`, or here if that is null.
+template <class Body>
+HWY_INLINE void for_each_block(Executor* threads, int64_t blocks, int64_t cost, const Body& body) {
+  if (threads == nullptr) return body(0, blocks);
+  threads->for_each(blocks, cost, [&](int64_t first, int64_t last, int) HWY_ATTR {
+    const ExactArithmetic exact;
+    body(first, last);
+  });
+}
+
+// A dense row and the maximum of each of its blocks, which lets later passes skip most blocks.
 template <class Real>
 struct ScannedRow {
-  // Below the smallest, the maxima cost more than they save. Above the largest, they skip little.
+  // With smaller blocks the maxima cost more than they save. With larger ones too few are skipped.
   static constexpr int64_t kSmallestBlock = 32;
   static constexpr int64_t kLargestBlock = 256;
+  // A row is converted in pieces that are still in the L1 cache when they are scanned.
+  static constexpr int64_t kConvertedAtOnce = 16 * kLargestBlock;
+  // The scan covers this many elements in one unit of the executor's cost.
+  static constexpr int64_t kScannedPerCost = 1;
 
   const Real* values;
   int64_t count;
   int64_t block;
   const Real* maxima;
-  Real max;  // NaN if any element is. The maxima are then incomplete.
+  Real max;  // NaN if any element is NaN.
 
-  // For a search of the `k` largest. `maxima` holds most_blocks(count) numbers.
-  static HWY_NOINLINE ScannedRow of(const Real* values, int64_t count, int64_t k, Real* maxima) {
+  // Scans a row for a search of its `k` largest elements. `maxima` has room for most_blocks(count)
+  // numbers. If `copy` is given, the row is converted into it; otherwise it must be a dense array
+  // of Real. If `threads` is given, they share the blocks.
+  static HWY_NOINLINE ScannedRow of(const InStrip& from, int64_t count, int64_t k, Real* maxima,
+                                    Real* copy = nullptr, Executor* threads = nullptr) {
+    // About 4k blocks make the k-th largest block maximum a tight lower bound.
     const auto fitting = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(count / k / 4)));
     const int64_t block = 2 * k * kSmallestBlock > count
                               ? kLargestBlock
                               : std::clamp(fitting, kSmallestBlock, kLargestBlock);
-    ScannedRow row{values, count, block, maxima, not_a_number<Real>()};
-    for (int64_t begin = 0, b = 0; begin < count; begin += block, ++b) {
-      maxima[b] = block_extreme<true>(values + begin, std::min(block, count - begin));
-      if (std::isnan(maxima[b])) return row;
-    }
+    ScannedRow row{copy != nullptr ? copy : from.as<Real>(), count, block, maxima, 0};
+    for_each_block(
+        threads, row.blocks(), block / kScannedPerCost, [&](int64_t first, int64_t last) HWY_ATTR {
+          for (int64_t b = first; b < last; ++b) {
+            const int64_t begin = b * block;
+            if (copy != nullptr && (b - first) * block % kConvertedAtOnce == 0) {
+              const int64_t left = row.end_of(last - 1) - begin;
+              copy_to_buffer(from.from(begin), std::min(kConvertedAtOnce, left), copy + begin);
+            }
+            maxima[b] = block_extreme<true>(row.values + begin, row.end_of(b) - begin);
+          }
+        });
     row.max = block_extreme<true>(maxima, row.blocks());
     return row;
+  }
+
+  static HWY_INLINE ScannedRow of(const Real* values, int64_t count, int64_t k, Real* maxima) {
+    return of(InStrip{values, dtype_of<Real>(), 0, 1}, count, k, maxima);
   }
 
   static int64_t most_blocks(int64_t count) { return ceil_div(count, kSmallestBlock); }
@@ -175,7 +209,7 @@ struct ScannedRow {
     return begin + find_first(values + begin, count - begin, max);
   }
 
-  // for_each_at_least, from element `begin` on.
+  // Like for_each_at_least on elements [begin, count), but skips blocks that lie below `floor`.
   template <class Visitor>
   HWY_INLINE bool visit_at_least(int64_t begin, Real floor, const Visitor& visit) const {
     return for_each_at_least(maxima, begin / block, blocks(), floor, [&](int64_t b) HWY_ATTR {
@@ -184,14 +218,14 @@ struct ScannedRow {
   }
 };
 
-// Where a sum over the elements, from the largest down, reaches what was needed.
+// The value at which a cumulative sum over the elements, in descending order, reaches its goal.
 template <class Real>
 struct Threshold {
   Real value;
-  uint64_t missing;  // What the elements equal to `value` must still supply: at least 1.
+  uint64_t missing;  // The goal minus the sum over the elements above `value`. At least 1.
 };
 
-// The few elements of a row that can be among its largest, in the row's order.
+// Candidates for a row's k largest elements, in the row's order.
 template <class Real>
 struct Shortlist {
   const Real* values;
@@ -210,9 +244,10 @@ class Selector {
     listed_indices_ = workspace.take<int64_t>(capacity_);
   }
 
-  // Halves the range of values until one is left, keeping only the elements within it.
-  // `measure(values, count)` sums a quantity over elements, and that over all of them is at least
-  // `need`, which is at least 1. `guess`, if it lies in the range, is tried first. No NaN.
+  // A quickselect that bisects the range of values, and keeps only the elements inside the range.
+  // `measure(values, count)` sums a quantity over elements: 1 each for top-k, the probability for
+  // top-p. `need` is the goal, with 1 <= need <= measure(all elements). `guess` is the first pivot
+  // if it lies in the range. No element may be NaN.
   template <class Measure>
   HWY_INLINE Threshold<Real> threshold(const Real* values, int64_t count, uint64_t need,
                                        const Measure& measure, Real guess = infinity<Real>()) {
@@ -241,13 +276,13 @@ class Selector {
                      [](const Real*, int64_t size) { return static_cast<uint64_t>(size); });
   }
 
-  // Among the elements that are not NaN, of which there are at least k.
+  // Like kth_largest, but skips NaNs. At least k elements must be left.
   HWY_NOINLINE Threshold<Real> kth_largest_number(const Real* values, int64_t count, int64_t k) {
     return kth_largest(spares_[1], keep<false>(values, count, infinity<Real>(), spares_[1]), k);
   }
 
-  // The k-th largest of the blocks' maxima is a floor for the row's k largest. Elements below
-  // `lowest` are left out too. Gives nothing if the list would not be short.
+  // Lists the elements that are >= `lowest` and >= the k-th largest block maximum, which is a lower
+  // bound on the row's k-th largest element. Returns nothing if that list would be long.
   HWY_NOINLINE std::optional<Shortlist<Real>> shortlist(const ScannedRow<Real>& row, int64_t k,
                                                         Real lowest) {
     if (row.blocks() < k) return {};
@@ -255,8 +290,8 @@ class Selector {
     if (const auto list = list_from(row, k, floor, std::min(kUsualPerPick * k, capacity_))) {
       return list;
     }
-    // The largest elements crowd into few blocks, as in a rising row. Those around the maximum then
-    // give a higher floor.
+    // The list overflowed, so the largest elements lie in few blocks, as in a sorted row. The k-th
+    // largest of the 2k elements around the maximum is then a better lower bound.
     const int64_t width = std::min(2 * k, row.count);
     const int64_t first = std::clamp<int64_t>(row.first_max() - k, 0, row.count - width);
     floor = std::max(floor, kth_largest(row.values + first, width, k).value);
@@ -264,13 +299,15 @@ class Selector {
   }
 
  private:
-  // After these, the middle is taken among the bits, which ends within 64 rounds for any values.
+  // After this many rounds the pivot bisects the bit patterns and not the values, which ends within
+  // 64 more rounds for any input.
   static constexpr int kArithmeticRounds = 16;
 
-  // In a row of no particular order, the blocks' floor lets fewer than this through for each of k.
+  // In a row in random order, fewer than this many times k elements pass the lower bound.
   static constexpr int64_t kUsualPerPick = 4;
 
-  // Ties go to the lowest index, so once k elements are listed only higher ones can matter.
+  // Ties go to the lowest index, so once k elements are listed, only those above `floor` are added.
+  // Returns nothing if there are more than `most`.
   HWY_NOINLINE std::optional<Shortlist<Real>> list_from(const ScannedRow<Real>& row, int64_t k,
                                                         Real floor, int64_t most) {
     int64_t listed = 0;
@@ -319,7 +356,7 @@ class Selector {
     return {-max_of_lanes(hn::Neg(low)), max_of_lanes(high)};
   }
 
-  // In [low, high), so that both sides of it hold an element.
+  // A pivot in [low, high), so that neither side of the partition is empty.
   static HWY_INLINE Real middle(const Range& range, int round) {
     if (range.high == infinity<Real>()) return std::numeric_limits<Real>::max();
     const Real mean = range.low / 2 + range.high / 2;
@@ -328,7 +365,8 @@ class Selector {
     return value_of_key<Real>(low + (order_key(range.high) - low) / 2);
   }
 
-  // Copies the elements above `pivot`, or the others. `to` has room for one more vector.
+  // Copies the elements > `pivot` if kAbove, and otherwise those <= `pivot`. It may write up to one
+  // vector past the last of them.
   template <bool kAbove>
   static HWY_NOINLINE int64_t keep(const Real* values, int64_t count, Real pivot, Real* to) {
     int64_t kept = 0;

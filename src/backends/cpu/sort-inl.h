@@ -1,4 +1,4 @@
-// Sorts by the order of math/order.h, with no branch that depends on the values.
+// Sorts by the order of rules/order.h, with no branch that depends on the values.
 #if defined(LOGITKIT_CPU_SORT_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_SORT_INL_H_
 #undef LOGITKIT_CPU_SORT_INL_H_
@@ -27,7 +27,7 @@ class Sorter {
     for (int64_t*& order : orders_) order = workspace.take<int64_t>(most);
   }
 
-  // The indices of the values from the largest down, ties by lowest index.
+  // A stable argsort, in descending order.
   HWY_INLINE const int64_t* order_of(const Real* values, int64_t count) {
     if (count <= kMostCountedSingly) return count_ranks_singly(values, count);
     Key* HWY_RESTRICT keys = keys_[0];
@@ -38,19 +38,20 @@ class Sorter {
  private:
   using Key = hwy::MakeSigned<Real>;
   static constexpr int64_t kN = kLanes<Key>;
-  // Counting compares all pairs, so it wins while a row is a few dozen vectors.
+  // A rank sort compares all pairs, and beats the radix sort up to a few dozen vectors.
   static constexpr int64_t kMostCounted = 40 * kN;
-  // A vector would wait for keys that were only just stored.
+  // Up to this count scalars win, because a vector load of keys that were just stored stalls.
   static constexpr int64_t kMostCountedSingly = 4;
   static constexpr int kDigitBits = 8;
   static constexpr int kDigits = 8 * sizeof(Key) / kDigitBits;
 
-  // order_key as a signed number, which vectors can compare. It is never the lowest.
+  // order_key as a signed integer, which SIMD can compare. It is never the type's minimum, so
+  // key - 1 does not wrap.
   static HWY_INLINE Key key_of(Real value) {
     return static_cast<Key>(order_key(value) ^ kSignBit<Real>);
   }
 
-  // A value's place is the number of values that are ahead of it.
+  // Rank sort: a value's rank is the number of values that sort before it.
   HWY_INLINE const int64_t* count_ranks_singly(const Real* values, int64_t count) {
     Key keys[kMostCountedSingly];
     for (int64_t i = 0; i < kMostCountedSingly; ++i) {
@@ -66,7 +67,7 @@ class Sorter {
     return orders_[0];
   }
 
-  // An earlier value is ahead even if it is equal, so it is compared with the key less 1.
+  // The same on vectors. An earlier value also wins a tie, so it is compared with key - 1.
   HWY_NOINLINE const int64_t* count_ranks(int64_t count) {
     const Tag<Key> d;
     Key* const keys = keys_[0];

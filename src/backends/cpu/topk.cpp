@@ -1,4 +1,5 @@
-// topk on the CPU, a row to a thread. Only about k elements are ever sorted.
+// topk on the CPU. Each thread takes whole rows, and threads share the scan of a single row. Only
+// about k elements of a row are sorted.
 #include "rules/topk.h"
 #include "core/runtime.h"
 
@@ -22,7 +23,7 @@ namespace {
 
 // Up to this length, ranking a whole row costs less than finding its k-th largest first.
 constexpr int64_t kLongestRankedRow = 48;
-// For the executor: what sorting costs for each of the k, and what a row costs beside that.
+// Costs for the executor: sorting one of the k results, and the fixed work of a row.
 constexpr int64_t kPickCost = 32;
 constexpr int64_t kRowCost = 64;
 
@@ -30,7 +31,9 @@ constexpr int64_t kRowCost = 64;
 template <class Real>
 class RowRanker {
  public:
-  void prepare(Workspace& workspace, const TopkProblem& problem) {
+  void prepare(Runtime& runtime, const TopkProblem& problem) {
+    Workspace& workspace = runtime.workspace;
+    idle_threads_ = problem.rows.count == 1 ? &runtime.executor : nullptr;
     copy_ = workspace.take<Real>(problem.size);
     maxima_ = workspace.take<Real>(ScannedRow<Real>::most_blocks(problem.size));
     const int64_t most = std::min(std::max(2 * problem.k, kLongestRankedRow), problem.size);
@@ -41,13 +44,13 @@ class RowRanker {
   }
 
   void run(const TopkProblem& given, const Rectangle<TopkProblem::kOperands>& rows) {
-    const TopkProblem problem = given;  // So that no store can change it.
+    const TopkProblem problem = given;  // A local copy cannot alias the outputs.
     for (int64_t row = 0; row < rows.rows; ++row) {
       for (int64_t i = 0; i < rows.length; ++i) {
         const auto at = rows.offsets(row, i);
         const InStrip input{problem.input.data, problem.input.dtype, at[TopkProblem::kInput],
                             problem.input.stride};
-        const auto picks = pick(load_block(input, problem.size, copy_), problem.size, problem.k);
+        const auto picks = pick(input, problem.size, problem.k);
         const int64_t* order = sorter_.order_of(picks.values, picks.count);
         for (int64_t place = 0; place < problem.k; ++place) {
           const int64_t pick = order[place];
@@ -58,14 +61,16 @@ class RowRanker {
   }
 
  private:
-  // The k largest and not many more, in the row's order.
-  HWY_INLINE Shortlist<Real> pick(const Real* values, int64_t count, int64_t k) {
-    if (count <= std::max(2 * k, kLongestRankedRow)) return {values, nullptr, count};
-    return pick_from_long_row(values, count, k);
+  // A short list, in the row's order, that contains the k largest elements.
+  HWY_INLINE Shortlist<Real> pick(const InStrip& input, int64_t count, int64_t k) {
+    if (count > std::max(2 * k, kLongestRankedRow)) return pick_from_long_row(input, count, k);
+    return {load_block(input, count, copy_), nullptr, count};
   }
 
-  HWY_NOINLINE Shortlist<Real> pick_from_long_row(const Real* values, int64_t count, int64_t k) {
-    const auto row = ScannedRow<Real>::of(values, count, k, maxima_);
+  HWY_NOINLINE Shortlist<Real> pick_from_long_row(const InStrip& input, int64_t count, int64_t k) {
+    Real* const copy = input.is_dense<Real>() ? nullptr : copy_;
+    const auto row = ScannedRow<Real>::of(input, count, k, maxima_, copy, idle_threads_);
+    const Real* const values = row.values;
     if (std::isnan(row.max)) return pick_with_nan(values, count, k);
     const Shortlist<Real> list = selector_.shortlist(row, k, -infinity<Real>())
                                      .value_or(Shortlist<Real>{values, nullptr, count});
@@ -73,7 +78,8 @@ class RowRanker {
     return pick_down_to(list, selector_.kth_largest(list.values, list.count, k), k, 0);
   }
 
-  // Adds to the `picked` so far, up to k: what is above `kth` and its missing ties.
+  // Appends to the `picked` elements those above kth.value, and the first kth.missing that equal
+  // it.
   Shortlist<Real> pick_down_to(const Shortlist<Real>& list, Threshold<Real> kth, int64_t k,
                                int64_t picked) {
     for_each_at_least(list.values, 0, list.count, kth.value, [&](int64_t i) HWY_ATTR {
@@ -88,7 +94,7 @@ class RowRanker {
     return {picked_values_, picked_indices_, picked};
   }
 
-  // NaN comes first, so the rest are the largest of the numbers.
+  // NaN ranks above every number, so the NaNs are picked first and the largest numbers after them.
   Shortlist<Real> pick_with_nan(const Real* values, int64_t count, int64_t k) {
     int64_t nans = 0;
     for (int64_t i = 0; i < count && nans < k; ++i) {
@@ -102,6 +108,7 @@ class RowRanker {
                         selector_.kth_largest_number(values, count, k - nans), k, nans);
   }
 
+  Executor* idle_threads_;  // Null if the other threads have rows of their own.
   Real* copy_;
   Real* maxima_;
   Real* picked_values_;
@@ -115,7 +122,7 @@ void rank_rows(Runtime& runtime, const TopkProblem& problem) {
   const int64_t cost = problem.size + kPickCost * problem.k + kRowCost;
   const int workers = runtime.executor.workers(problem.rows.count, cost);
   auto* rankers = runtime.workspace.take<RowRanker<Real>>(workers);
-  for (int i = 0; i < workers; ++i) rankers[i].prepare(runtime.workspace, problem);
+  for (int i = 0; i < workers; ++i) rankers[i].prepare(runtime, problem);
   runtime.executor.for_each(
       problem.rows.count, cost, [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
         const ExactArithmetic exact;
@@ -143,8 +150,8 @@ void topk(Runtime& runtime, const TopkProblem& problem) {
 
 void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem) {
   clear(runtime.executor, problem.grad.data, dtype_size(problem.grad.dtype), problem.whole_grad);
-  // A thread takes whole rows, so that even an index that is repeated causes no race. The picks of
-  // a row are those that share a place in the gradient.
+  // A thread takes whole rows, so that a repeated index causes no race. `together` is the number of
+  // consecutive picks that spans the k axis, along which the gradient's stride is 0.
   const Layout<TopkBackwardProblem::kOperands>& picks = problem.picks;
   if (picks.count == 0) return;
   int64_t together = 1;
@@ -155,7 +162,7 @@ void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem) {
   constexpr int64_t kScatterCost = 8;
   runtime.executor.for_each(
       picks.count / together, together * kScatterCost, [&](int64_t begin, int64_t end, int) {
-        const TopkBackwardProblem own = problem;  // So that no store can change it.
+        const TopkBackwardProblem own = problem;  // A local copy cannot alias the outputs.
         for_each_rectangle(picks, begin * together, end * together, [&](const auto piece) {
           for (int64_t row = 0, pick = piece.index; row < piece.rows; ++row) {
             for (int64_t i = 0; i < piece.length; ++i)

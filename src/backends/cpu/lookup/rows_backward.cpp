@@ -1,20 +1,20 @@
-// The gradient of a lookup on the CPU. Each element of it is summed by one thread, in an order that
-// only the ids decide. Rows are summed after sorting the ids, so that each is written once.
+// The gradient of a lookup of whole rows on the CPU. The ids are sorted first, so that each row of
+// the gradient is written once, by one thread, and is summed in an order that only the ids decide.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <span>
 #include <utility>
 
-#include "backends/cpu/lookup_elements.h"
-#include "backends/cpu/lookup_terms.h"
+#include "backends/cpu/lookup/elements.h"
+#include "backends/cpu/lookup/terms.h"
 #include "backends/cpu/simd/dispatch.h"
 #include "backends/cpu/simd/float_mode.h"
 #include "core/runtime.h"
 #include "rules/lookup.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/lookup_backward.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/lookup/rows_backward.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/simd/blocks-inl.h"
@@ -25,10 +25,10 @@ namespace logitkit::cpu {
 
 struct Term {
   int64_t place;
-  int64_t offset;  // In upstream.
+  int64_t offset;  // Of the term's row in the upstream gradient.
 };
 
-// Columns that are summed at a time. With the sums of groups they stay in the L1 cache.
+// This many columns are summed at a time, so that the partial sums stay in the L1 cache.
 inline constexpr int64_t kColumns = 1024;
 
 }  // namespace logitkit::cpu
@@ -38,7 +38,8 @@ HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 namespace {
 
-// Each is a stream of its own for the processor to follow.
+// Terms that are summed in registers are read side by side, and the hardware prefetcher follows
+// only a few streams at once.
 constexpr int64_t kMostTermsInRegisters = 8;
 static_assert(kMostTermsInRegisters < kTermsInGroup);
 constexpr int64_t kMostTermsAhead = 16;
@@ -56,14 +57,15 @@ void clear_bytes(char* to, int64_t bytes, bool stream) {
   if (done < bytes) std::memset(to + done, 0, bytes - done);
 }
 
-// Some columns of upstream.
+// A range of columns of the upstream gradient.
 template <class T, class Real = RealOf<T>>
 struct Columns {
   const T* upstream;
   int64_t stride;
   int64_t count;
 
-  // Adds [term, end) to `sums`: whole groups of this level, then the rest.
+  // Adds the terms [term, end) to `sums` as a tree, which bounds the rounding error: first the
+  // whole groups of terms_at_level(kLevel) terms, then the remainder at the next lower level.
   template <int kLevel>
   void add(const Term* term, const Term* end, Real* sums) const {
     constexpr int64_t kTerms = terms_at_level(kLevel);
@@ -71,7 +73,7 @@ struct Columns {
     for (; end - term >= kTerms; term += kTerms) {
       const Real* addend = part;
       if constexpr (kLevel == 0) {
-        if (term + 1 < end) ask_for(term[1]);
+        if (term + 1 < end) prefetch_term(term[1]);
         addend = load_block({upstream, dtype_of<T>(), term->offset, stride}, count, part);
       } else {
         std::fill_n(part, count, Real{0});
@@ -82,7 +84,7 @@ struct Columns {
     if constexpr (kLevel > 0) add<kLevel - 1>(term, end, sums);
   }
 
-  // A few terms are summed in registers, in the same order.
+  // Writes the sum of the terms. A few are summed in registers, in the order that `add` would use.
   HWY_INLINE void sum_into(const Term* first, const Term* end, const OutStrip& to,
                            bool stream) const {
     const bool is_dense = stride == 1 && to.stride == 1;
@@ -114,7 +116,7 @@ struct Columns {
     store_block(sums, count, to, stream);
   }
 
-  HWY_INLINE void ask_for(const Term& term) const {
+  HWY_INLINE void prefetch_term(const Term& term) const {
     const int64_t bytes = stride == 1 ? count * int64_t{sizeof(T)} : 1;
     for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(upstream + term.offset, byte);
     prefetch(upstream + term.offset, bytes - 1);
@@ -143,7 +145,7 @@ HWY_NOINLINE void sum_rows_of(const LookupBackwardProblem& problem, std::span<co
       const Term* last = first;
       for (; last < end_of_terms && last->place == place; ++last) {
         if (tiles == 1 && last - first < kMostTermsInRegisters && end_of_terms - last > ahead) {
-          Columns<T>{upstream, stride, width}.ask_for(last[ahead]);
+          Columns<T>{upstream, stride, width}.prefetch_term(last[ahead]);
         }
       }
       const OutStrip grad{problem.grad, problem.dtype, run[kTable] + place_offset(axis, place),
@@ -166,7 +168,7 @@ HWY_NOINLINE void sum_rows_of(const LookupBackwardProblem& problem, std::span<co
 
 }  // namespace
 
-// Items are numbered by run of lines, then place, then tile of columns.
+// A work item is one tile of columns of one row: its index is (outer axes, place, tile), row-major.
 void sum_rows(const LookupBackwardProblem& problem, std::span<const Term> terms, int64_t begin,
               int64_t end) {
   const ExactArithmetic exact;
@@ -183,13 +185,13 @@ namespace {
 
 using Problem = LookupBackwardProblem;
 
-// Narrower rows are quicker to add where they fall than to sort.
+// For narrower rows a direct scatter-add is faster than the sort.
 constexpr int64_t kNarrowestSortedRow = 8;
 constexpr int kDigitBits = 11;
-// What a row costs beside its elements, for the executor.
+// The fixed work of a row, for the executor, in units of one element.
 constexpr int64_t kRowCost = 64;
 
-// A radix sort, which keeps the terms of one place in the list's order.
+// Sorts the terms by place with a radix sort. It is stable, so equal ids keep their order.
 std::span<const Term> sorted_terms(Workspace& workspace, const Problem& problem) {
   Term* terms = workspace.take<Term>(problem.list.count);
   size_t count = 0;

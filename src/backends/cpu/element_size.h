@@ -1,4 +1,4 @@
-// Elements as bytes, for kernels that only move them.
+// Dispatch on an element's size, for kernels that copy elements without interpreting them.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ inline constexpr bool is_element_size(int64_t bytes) {
   return bytes > 0 && bytes <= 16 && (bytes & (bytes - 1)) == 0;
 }
 
-// Calls `visit(size)` with one of those sizes as a constant, which makes a memcpy a single move.
+// Calls `visit(size)` with `bytes` as a compile-time constant, so that a memcpy is a single move.
 template <class Visitor>
 void visit_element_size(int64_t bytes, const Visitor& visit) {
   switch (bytes) {

@@ -1,4 +1,4 @@
-// Lookups of single elements on the CPU.
+// Lookups of single elements on the CPU, as in gather, and their gradient.
 #pragma once
 
 #include "core/runtime.h"
@@ -6,10 +6,10 @@
 
 namespace logitkit::cpu {
 
-// For items of an element's size, whose places have one axis.
+// Requires is_element_size(item_bytes), and ids that index a single axis.
 void look_up_elements(Runtime& runtime, const LookupProblem& problem);
 
-// A gradient whose terms are added where they fall.
+// The gradient as a scatter-add, without sorting the ids.
 void add_elements(Runtime& runtime, const LookupBackwardProblem& problem);
 
 // Reports a bad id, and fills the `bytes` of its item.

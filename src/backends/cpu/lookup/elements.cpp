@@ -1,30 +1,30 @@
-// Elements move in the loop that checks their ids. Those loops call nothing, which keeps their
-// numbers in registers: they only say whether every id was good.
-#include "backends/cpu/lookup_elements.h"
+// Each element is copied in the loop that checks its id. The loops only return whether every id was
+// valid, and a second pass reports the bad ones, so that the hot loops contain no call.
+#include "backends/cpu/lookup/elements.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/elements.h"
-#include "backends/cpu/id_reader.h"
+#include "backends/cpu/element_size.h"
+#include "backends/cpu/lookup/id_reader.h"
 #include "backends/cpu/walk.h"
 
 namespace logitkit::cpu {
 namespace {
 
-// What finding an element costs, counted in elements that are copied in order.
+// The executor's cost of one lookup, in units of one element that is copied sequentially.
 constexpr int64_t kItemCost = 4;
-// Last axes with fewer elements than this are not the inner loop.
+// If the last axes have fewer elements than this, the axis before them becomes the inner loop.
 constexpr int64_t kShortestRun = 8;
-// As many steps of the axis before them as stay in the L1 cache meanwhile.
+// That loop is cut into pieces of this length, which stay in the L1 cache across the short axes.
 constexpr int64_t kStepsAtOnce = 128;
 constexpr int64_t kLineBytes = 64;
-// The processor fetches shorter lines of the table by itself.
+// The hardware prefetcher copes with shorter lines of the table.
 constexpr int64_t kShortestFetchedLine = 1024;
-// Ids that are served between two bursts of prefetches.
+// The number of lookups between two bursts of prefetches.
 constexpr int64_t kFetchedIds = 32;
 
-// The ids of a run, its line of the table and its results are each dense, and ids do not wrap.
+// For contiguous ids, table lines and results. Returns false at the first id outside [0, size).
 template <int64_t kBytes, class Ids>
 __attribute__((noinline)) bool copy_dense(const LookupProblem& problem, const Ids ids,
                                           const Rectangle<4>& items) {
@@ -44,8 +44,8 @@ __attribute__((noinline)) bool copy_dense(const LookupProblem& problem, const Id
   return true;
 }
 
-// Where the ids touch most of a long line, the next line is asked for in order meanwhile.
-// Otherwise every first touch would wait for memory. `pace` is its bytes for each id.
+// For ids that touch most of a long line of the table, where each random access would miss the
+// cache. It prefetches the next line sequentially, `pace` bytes for each id.
 template <int64_t kBytes, class Ids>
 bool copy_dense_and_fetch(const LookupProblem& problem, const Ids ids, const Rectangle<4>& items,
                           int64_t pace) {
@@ -68,7 +68,7 @@ bool copy_dense_and_fetch(const LookupProblem& problem, const Ids ids, const Rec
   return true;
 }
 
-// Any strides. Bad ids are passed over.
+// For any strides and for ids that wrap. It skips bad ids, and returns false if there were any.
 template <int64_t kBytes, class Ids>
 __attribute__((noinline)) bool copy_strided(const LookupProblem& problem, const Ids ids,
                                             const Rectangle<4>& items) {
@@ -139,7 +139,8 @@ void copy_rectangle(const LookupProblem& problem, const Rectangle<4>& items) {
   });
 }
 
-// Takes the last axes off `items` for as long as they hold few elements, and returns them.
+// Removes the last axes from `items` while they hold fewer than kShortestRun elements in all, and
+// returns those axes.
 Layout<4> take_short_axes(Layout<4>& items) {
   Layout<4> taken{.rank = 1, .count = 1, .shape = {1}};
   int first = items.rank;
@@ -155,7 +156,7 @@ Layout<4> take_short_axes(Layout<4>& items) {
   return taken;
 }
 
-// Copies `steps`, each of which stands for all the elements of the short axes.
+// Copies every element of `steps` x `short_axes`, with `steps` as the inner loop.
 void copy_across(const LookupProblem& problem, const Rectangle<4>& steps,
                  const Layout<4>& short_axes) {
   Offsets<4> within[kShortestRun];

@@ -1,4 +1,4 @@
-// Reads ids in loops that are compiled for each usual type, and once for all the others.
+// Dispatch on the ids' dtype. A loop is compiled for each common type, and once for all the others.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ struct AnyIds {
   int64_t operator[](int64_t offset) const { return load_integer(data, dtype, offset); }
 };
 
-// Calls `visit(ids)`. A uint64 keeps its bits.
+// Calls `visit(ids)`. A uint64 id is read as the int64 with the same bits.
 template <class Visitor>
 void visit_ids(const void* data, DType dtype, const Visitor& visit) {
   switch (dtype) {

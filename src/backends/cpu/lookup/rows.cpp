@@ -1,20 +1,20 @@
-// Lookups of rows on the CPU. A batch of ids is checked first, so that each row can be fetched
-// while earlier ones are copied.
-#include "rules/lookup.h"
+// Lookups of whole rows on the CPU, as in embedding. A batch of ids is checked first, so that later
+// rows can be prefetched while earlier ones are copied.
 #include "core/runtime.h"
+#include "rules/lookup.h"
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "backends/cpu/elements.h"
-#include "backends/cpu/id_reader.h"
-#include "backends/cpu/lookup_elements.h"
+#include "backends/cpu/element_size.h"
+#include "backends/cpu/lookup/elements.h"
+#include "backends/cpu/lookup/id_reader.h"
 #include "backends/cpu/simd/dispatch.h"
 #include "backends/cpu/walk.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backends/cpu/lookup.cpp"
+#define HWY_TARGET_INCLUDE "backends/cpu/lookup/rows.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/simd/blocks-inl.h"
@@ -25,9 +25,10 @@ namespace {
 
 constexpr int64_t kBatch = 256;
 constexpr int64_t kMostRowsAhead = 16;
-// A store waits for its line too.
+// The output is prefetched this many bytes ahead, since a store that misses the cache stalls too.
 constexpr int64_t kOutputLead = 1024;
-// Rows that are read at random push less out of the cache than a whole input does.
+// A lookup evicts less of the cache than a pass over a whole input, so it streams only larger
+// outputs.
 constexpr int64_t kSmallestStreamedRows = 2 * kSmallestStreamedOutput;
 
 struct Move {
@@ -46,7 +47,7 @@ HWY_INLINE void copy_line(const char* from, char* to) {
 #endif
 }
 
-// These two take more than a line's bytes, and ask for as many at `later`.
+// Copies a row of more than one cache line, and prefetches as many bytes at `later`.
 HWY_INLINE void copy_row(const Move move, int64_t bytes, const char* later) {
   for (int64_t done = 0; done < bytes - kCacheLine; done += kCacheLine) {
     prefetch(later, done);
@@ -57,7 +58,8 @@ HWY_INLINE void copy_row(const Move move, int64_t bytes, const char* later) {
   copy_line<false>(move.from + (bytes - kCacheLine), move.to + (bytes - kCacheLine));
 }
 
-// Ordinary stores must stay out of the lines that are streamed.
+// The same with non-temporal stores. The partial lines at both ends use memcpy, because an ordinary
+// store into a streamed line would read that line from memory.
 HWY_INLINE void stream_row(const Move move, int64_t bytes, const char* later) {
   auto done = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(move.to) % kCacheLine);
   if (done > 0) std::memcpy(move.to, move.from, done);
@@ -90,14 +92,14 @@ template <bool kStream>
 HWY_NOINLINE void copy_long_rows(const Move* moves, int64_t count, int64_t bytes) {
   const int64_t ahead = std::min(ceil_div(kPrefetchBytes, bytes), kMostRowsAhead);
   for (int64_t i = 0; i < count; ++i) {
-    // A very long row is its own best guess at what is read next.
+    // A very long row prefetches its own continuation and not a later row.
     const bool very_long = bytes > 4 * kPrefetchBytes;
     const char* later = very_long ? moves[i].from + kPrefetchBytes : moves[i + ahead].from;
     kStream ? stream_row(moves[i], bytes, later) : copy_row(moves[i], bytes, later);
   }
 }
 
-// `moves` has room for kMostRowsAhead more.
+// `moves` has room for kMostRowsAhead entries after `count`, which the prefetches read.
 void copy_batch(Move* moves, int64_t count, int64_t bytes, bool stream) {
   if (count == 0 || bytes == 0) return;
   std::fill_n(moves + count, kMostRowsAhead, moves[count - 1]);
@@ -112,7 +114,7 @@ void copy_batch(Move* moves, int64_t count, int64_t bytes, bool stream) {
   copy_short_rows<1>(moves, count, bytes);
 }
 
-// The same bytes of each item, and a batch of them whose ids have been checked.
+// Checks ids, collects their rows into a batch, and copies the same byte range of each row.
 class RowCopier {
  public:
   RowCopier(const LookupProblem& problem, int64_t first_byte, int64_t bytes)
@@ -162,7 +164,7 @@ class RowCopier {
 
 }  // namespace
 
-// Bytes [first_byte, first_byte + bytes) of items [begin, end).
+// Copies bytes [first_byte, first_byte + bytes) of items [begin, end).
 void copy_rows(const LookupProblem& problem, int64_t begin, int64_t end, int64_t first_byte,
                int64_t bytes) {
   RowCopier copier(problem, first_byte, bytes);
@@ -182,7 +184,7 @@ namespace {
 
 // Longer rows are cut, so that threads can share a few of them.
 constexpr int64_t kLongestPiece = int64_t{1} << 18;
-// What finding a row costs beside its bytes, counted in elements.
+// The fixed work of a row, for the executor, in units of one element.
 constexpr int64_t kRowCost = 16;
 }  // namespace
 

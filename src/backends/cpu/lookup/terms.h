@@ -1,9 +1,10 @@
-// The terms of a lookup's gradient: elements of upstream, each with its place in the table.
+// Walks the terms of a lookup's gradient. A term is an element of the upstream gradient, with the
+// place in the table that its id selects. problems/lookup.h defines place, line and list.
 #pragma once
 
 #include <cstdlib>
 
-#include "backends/cpu/id_reader.h"
+#include "backends/cpu/lookup/id_reader.h"
 #include "backends/cpu/walk.h"
 #include "rules/lookup.h"
 
@@ -28,12 +29,13 @@ struct TermBlock {
   }
 };
 
-// Returns whether every id was good. It calls nothing, which keeps its numbers in registers.
+// Returns whether every id was valid. The caller reports bad ids, so that these loops contain no
+// call and keep their variables in registers.
 template <class Ids, class Visitor>
 __attribute__((noinline, flatten)) bool visit_terms(const LookupBackwardProblem& problem,
                                                     const Ids ids, const TermBlock block,
                                                     const Visitor visit) {
-  // A shorter list is not the inner loop.
+  // With a shorter list, the inner loop runs across the lines.
   constexpr int64_t kShortestList = 8;
   const int64_t size = problem.axis.size();
   const int64_t wrap = problem.axis.wrap;
