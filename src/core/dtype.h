@@ -1,4 +1,4 @@
-// Kinds of dtype, and the step from a run-time dtype to a C++ type.
+// Predicates on dtypes, and dispatch from a run-time dtype to a C++ type.
 #pragma once
 
 #include <cstdint>

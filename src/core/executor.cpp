@@ -8,7 +8,7 @@
 namespace logitkit {
 namespace {
 
-// Elements below which handing work to another thread costs more than doing it.
+// For fewer elements than this, handing work to another thread costs more than doing it.
 constexpr int64_t kSmallestShare = 1 << 15;
 
 int64_t smallest_range(int64_t item_cost) {

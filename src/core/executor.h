@@ -1,4 +1,4 @@
-// Shares a loop among the built-in threads or the caller's.
+// A parallel for, on the built-in thread pool or on threads that the caller provides.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class Executor {
 
   int num_threads() const { return num_threads_; }
   void set_num_threads(int num_threads) { num_threads_ = num_threads; }
-  // Empty for the built-in threads.
+  // An empty function selects the built-in thread pool.
   void set_host_threads(ParallelFor host_threads) { host_threads_ = std::move(host_threads); }
 
   // How many workers `for_each` uses, to size their scratch memory.

@@ -12,7 +12,7 @@ namespace logitkit {
 
 LK_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Nothing if a size is negative or the product of the non-zero sizes overflows.
+// Returns nothing if a size is negative or the product of the non-zero sizes overflows.
 std::optional<int64_t> checked_element_count(const Dims& shape);
 
 // For a shape that has been checked.
@@ -79,8 +79,8 @@ LK_HOST_DEVICE int64_t offset_of(const Layout<N>& layout, int operand, int64_t i
   return offset + index * layout.strides[0][operand];
 }
 
-// Drops axes of size 1 and joins neighbours that are one run in every tensor. Empty strides stand
-// for a tensor that is absent.
+// Drops axes of size 1, and merges neighbouring axes that are contiguous with each other in every
+// tensor. Empty strides stand for a tensor that is absent.
 template <int N>
 Layout<N> fold_layout(const Dims& shape, const std::array<Dims, N>& strides) {
   Layout<N> layout{};

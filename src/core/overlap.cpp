@@ -99,7 +99,7 @@ bool overlaps(const ConstView& a, const ConstView& b, bool buffers_are_addresses
 
 bool overlaps_itself(const ConstView& view) {
   if (element_count(view.shape) == 0) return false;
-  // Each axis must step over everything that the finer axes span.
+  // Each axis's stride must exceed the extent of all the axes with smaller strides.
   for (int axis = 0; axis < view.rank(); ++axis) {
     const int64_t stride = std::abs(view.strides[axis]);
     int64_t finer = 0;

@@ -32,9 +32,9 @@ struct Runtime {
   std::unique_ptr<Backend> backend;
   Executor executor;
   Workspace workspace;
-  std::vector<FaultSite> immediate_sites;  // Of the current call. It is here to keep its capacity.
+  std::vector<FaultSite> immediate_sites;  // The current call's. Kept here to reuse its memory.
   FaultSites deferred_sites;
-  unsigned long long fault_sinks = 0;  // How many have been made, which numbers the next.
+  unsigned long long fault_sinks = 0;  // The count so far, which is the next sink's serial number.
   std::atomic<bool> busy{false};       // Whether a call holds the context.
 };
 

@@ -11,7 +11,7 @@ const char* simd_target_name(SimdTarget target) {
   return kNames[static_cast<int>(target)];
 }
 
-// Asking the compiler's runtime in place of Highway's leaves Highway a header-only dependency.
+// This uses the compiler's CPU detection and not Highway's, so that Highway stays header-only.
 std::vector<SimdTarget> supported_simd_targets() {
   std::vector<SimdTarget> targets;
 #ifdef __x86_64__

@@ -11,7 +11,7 @@ enum class SimdTarget : uint8_t { kAvx512, kAvx2, kSse4, kBaseline };
 
 const char* simd_target_name(SimdTarget target);
 
-// Those that this processor runs, best first.
+// The targets that this processor supports, best first.
 std::vector<SimdTarget> supported_simd_targets();
 
 }  // namespace logitkit

@@ -84,28 +84,28 @@ int available_threads() {
   return std::max(1, std::min(processors, quota));
 }
 
-class ThreadPool::Crew {
+class ThreadPool::Workers {
  public:
-  Crew() = default;
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  Workers() = default;
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
 
-  ~Crew() {
+  ~Workers() {
     announce([&] { stopping_ = true; });
     for (std::thread& thread : threads_) thread.join();
   }
 
-  bool from_parent_process() const { return born_at_fork_ != fork_count(); }
+  bool from_parent_process() const { return forks_at_start_ != fork_count(); }
 
   void run(int count, const std::function<void(int)>& task) {
-    hire(count - 1);
+    start_threads(count - 1);
     announce([&] {
       task_ = &task;
-      vacancies_ = count - 1;
+      unclaimed_tasks_ = count - 1;
     });
     task(0);
     std::unique_lock lock(mutex_);
-    vacancies_ = 0;
+    unclaimed_tasks_ = 0;
     lock.unlock();
     const auto idle = [&] { return working_ == 0; };
     if (spin_until(idle)) return;
@@ -124,24 +124,24 @@ class ThreadPool::Crew {
     started_.notify_all();
   }
 
-  void hire(int count) {
+  void start_threads(int count) {
     try {
       while (static_cast<int>(threads_.size()) < count) threads_.emplace_back([this] { work(); });
     } catch (const std::system_error&) {
-      // Out of threads: those that exist share the work.
+      // The system refused another thread, so those that exist share the work.
     }
   }
 
   void work() {
     for (uint64_t seen = 0;;) {
-      const auto has_news = [&] { return round_ != seen; };
-      spin_until(has_news);
+      const auto has_new_round = [&] { return round_ != seen; };
+      spin_until(has_new_round);
       std::unique_lock lock(mutex_);
-      started_.wait(lock, has_news);
+      started_.wait(lock, has_new_round);
       if (stopping_) return;
       seen = round_;
-      if (vacancies_ == 0) continue;
-      const int index = vacancies_--;
+      if (unclaimed_tasks_ == 0) continue;
+      const int index = unclaimed_tasks_--;
       const auto& task = *task_;
       ++working_;
       lock.unlock();
@@ -151,7 +151,7 @@ class ThreadPool::Crew {
     }
   }
 
-  const int born_at_fork_ = fork_count();
+  const int forks_at_start_ = fork_count();
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable started_;
@@ -160,7 +160,7 @@ class ThreadPool::Crew {
   std::atomic<uint64_t> round_{0};
   std::atomic<int> working_{0};
   const std::function<void(int)>* task_ = nullptr;
-  int vacancies_ = 0;
+  int unclaimed_tasks_ = 0;
   bool stopping_ = false;
 };
 
@@ -169,16 +169,16 @@ ThreadPool::ThreadPool() = default;
 ThreadPool::~ThreadPool() { abandon_if_forked(); }
 
 // A child has none of its parent's threads, and their mutex may be locked for ever, so the parent's
-// crew can be neither used nor destroyed.
+// workers can be neither used nor destroyed.
 void ThreadPool::abandon_if_forked() {
   // NOLINTNEXTLINE(bugprone-unused-return-value)
-  if (crew_ && crew_->from_parent_process()) static_cast<void>(crew_.release());
+  if (workers_ && workers_->from_parent_process()) static_cast<void>(workers_.release());
 }
 
 void ThreadPool::run(int count, const std::function<void(int)>& task) {
   abandon_if_forked();
-  if (!crew_) crew_ = std::make_unique<Crew>();
-  crew_->run(count, task);
+  if (!workers_) workers_ = std::make_unique<Workers>();
+  workers_->run(count, task);
 }
 
 }  // namespace logitkit

@@ -16,16 +16,16 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  // Calls task(0) on this thread, and offers 1 to count - 1 to the pool until that returns. So the
-  // tasks must draw from shared work: a thread that wakes late is not waited for.
+  // Calls task(0) on this thread, and task(1) to task(count - 1) on the pool's threads. A task that
+  // has not started when task(0) returns is dropped, so the tasks must share one queue of work.
   void run(int count, const std::function<void(int)>& task);
 
  private:
-  class Crew;
+  class Workers;
 
   void abandon_if_forked();
 
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace logitkit

@@ -14,17 +14,17 @@
 namespace logitkit {
 namespace {
 
-// One part in this many of the budget is left to the products' tiles and the kernels' scratch.
+// 1 / kScratchShare of the budget is left to the matmul's tiles and the kernels' scratch.
 constexpr int64_t kScratchShare = 8;
 // With less, the tiles would be so small that calling the provider took much of the time.
 constexpr int64_t kFewestTileBytes = int64_t{3} << 20;
 // A position, an id, two results, two upstream gradients, and whether it is correct.
 constexpr int64_t kBytesPerToken = 6 * 8 + 1;
-// Products are fastest on whole register tiles, and tensor cores need aligned rows.
+// Matmuls are fastest on whole register tiles, and tensor cores need aligned rows.
 constexpr int64_t kRowStep = 32;
 constexpr int64_t kLineBytes = 64;
-// oneDNN compiles a kernel for each shape of a half-precision product, and keeps about 0.7 MB for
-// each. So those products take few numbers of rows: the powers of two up to 16, and from there this
+// oneDNN compiles a kernel for each shape of a half-precision matmul, and keeps about 0.7 MB for
+// each. So those matmuls take few numbers of rows: the powers of two up to 16, and from there this
 // many sizes between one power of two and the next, at least 16 apart. Above 128 rows that adds
 // less than an eighth to the work.
 constexpr int64_t kSizesPerDoubling = 8;
@@ -38,7 +38,7 @@ int64_t next_standard_size(int64_t rows) {
   return ceil_div(rows, step) * step;
 }
 
-using Rounding = Products::Rounding;
+using Rounding = TiledMatmul::Rounding;
 using Tokens = CrossEntropyProblem;
 
 // One number for each token, as rows of one column.
@@ -74,7 +74,7 @@ class ChunkLoop {
         real_(real_dtype(operands_)),
         wants_grads_(head.grads.input || head.grads.linear_weight || head.grads.linear_bias),
         budget_(head.options.workspace_bytes.value_or(call.capabilities().chunk_budget)),
-        products_(call, head.options.matmul, operands_, tile_bytes()) {}
+        matmul_(call, head.options.matmul, operands_, tile_bytes()) {}
 
   void run() {
     take_buffers();
@@ -98,7 +98,7 @@ class ChunkLoop {
 
   DType logits_dtype() const { return whole_.tokens.logits.dtype; }
 
-  // The products' tiles get most of the scratch, but no more than all the logits would take, so
+  // The matmul's tiles get most of the scratch, but no more than all the logits would take, so
   // that a few tokens need about as little memory as they do unfused. Rounding down to a power of
   // two keeps the tiles' shapes few.
   int64_t tile_bytes() const {
@@ -119,12 +119,13 @@ class ChunkLoop {
     return (bytes + (aliasing > 0 && bytes % aliasing == 0 ? kLineBytes : 0)) / size;
   }
 
-  // The next number of rows that this call's products should have.
+  // The number of rows, at least `rows`, that this call's matmuls are padded to.
   int64_t rounded_up(int64_t rows) const {
     return keeps_few_shapes() && operands_ != real_ ? next_standard_size(rows) : rows;
   }
 
-  // Ranks must cut their tokens alike, so this depends on nothing that differs between them.
+  // The most tokens in a chunk. All ranks must use the same chunks, so this depends on nothing that
+  // differs between them.
   // fits_one_chunk in python/logitkit/_head.py estimates the same, and a test compares the two.
   int64_t most_rows() const {
     const VocabularyShard* shard = head_.shard;
@@ -179,7 +180,7 @@ class ChunkLoop {
     lay_out();
   }
 
-  // A bad id ends the call here, before any product or exchange with another rank.
+  // A bad id ends the call here, before any matmul or exchange with another rank.
   void choose_tokens() {
     const bool drops = !call_.capabilities().is_asynchronous ||
                        !(runtime_.deferred_checks || call_.is_capturing());
@@ -216,7 +217,7 @@ class ChunkLoop {
                     TokenLogprobsProblem::kEntropyUpstream, entropy_upstream_);
   }
 
-  // One number on the device, which may be an integer, is read where it lies.
+  // A float tensor is gathered like the tokens. An integer one is a scalar, and is read in place.
   static bool is_per_token(const NumberSource& upstream) {
     return upstream.data != nullptr && is_float(upstream.dtype);
   }
@@ -230,9 +231,9 @@ class ChunkLoop {
   }
 
   void run_chunk(int64_t first, int64_t rows) {
-    // The products may have more rows than the chunk has tokens. The spare ones hold zeros.
+    // The matmuls may have more rows than the chunk has tokens. The spare ones hold zeros.
     const int64_t padded =
-        products_.takes_operands() ? std::min(rounded_up(rows), hidden_.shape[0]) : rows;
+        matmul_.takes_operands() ? std::min(rounded_up(rows), hidden_.shape[0]) : rows;
     const auto zero_spare_rows = [&](const View& matrix) {
       if (padded == rows) return;
       zero(rows_of(submatrix(matrix, rows, 0, padded - rows, matrix.shape[1])), matrix.shape[1]);
@@ -249,7 +250,7 @@ class ChunkLoop {
       repeated.shape[0] = padded;
       copy_matrix(call_, repeated, logits);
     }
-    products_.multiply(hidden, transposed(head_.weight), logits, bias.has_value(), Rounding::kNone);
+    matmul_.multiply(hidden, transposed(head_.weight), logits, bias.has_value(), Rounding::kNone);
     score(chunk_problem(first, rows));
     if (!wants_grads_) return;
 
@@ -258,21 +259,21 @@ class ChunkLoop {
     zero_spare_rows(grad);
     if (head_.grads.input) {
       const View hidden_grad = submatrix(hidden_grad_, 0, 0, padded, hidden_size_);
-      products_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
+      matmul_.multiply(grad, head_.weight, hidden_grad, false, Rounding::kToOperands);
       copy_rows(call_, {rows_of<const void>(hidden_grad),
                         rows_of(*head_.grads.input, positions_.plus(first)), rows, hidden_size_,
                         false, ids_.plus(first)});
     }
     if (weight_sums_) {
-      products_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);
+      matmul_.multiply(transposed(grad), hidden, *weight_sums_, first > 0, Rounding::kToOperands);
     }
     if (bias_sums_) {
-      products_.multiply(transposed(submatrix(ones_, 0, 0, padded, 1)), grad, *bias_sums_,
-                         first > 0, Rounding::kToOperands);
+      matmul_.multiply(transposed(submatrix(ones_, 0, 0, padded, 1)), grad, *bias_sums_, first > 0,
+                       Rounding::kToOperands);
     }
   }
 
-  // The whole call's problem, moved onto one chunk's buffers.
+  // The whole call's problem, with its tensors replaced by one chunk's buffers.
   TokenLogprobsProblem chunk_problem(int64_t first, int64_t rows) const {
     const auto from_first = [&](const View& numbers) {
       return memory_of(submatrix(numbers, first, 0, rows, 1));
@@ -361,7 +362,7 @@ class ChunkLoop {
   DType real_;
   bool wants_grads_;
   int64_t budget_;
-  Products products_;
+  TiledMatmul matmul_;
 
   // For each chosen token.
   int64_t num_chosen_ = 0;

@@ -52,7 +52,7 @@ void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumul
                    target.shape[1], accumulate});
 }
 
-Products::Products(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes)
+TiledMatmul::TiledMatmul(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes)
     : call_(call),
       built_in_(provider == nullptr ? built_in_provider(call) : nullptr),
       provider_(provider == nullptr ? built_in_.get() : provider),
@@ -69,8 +69,8 @@ Products::Products(Call& call, Matmul* provider, DType operands, int64_t scratch
   side_ = std::clamp(side / kSideStep * kSideStep, kSideStep, kLargestSide);
 }
 
-void Products::multiply(const ConstView& a, const ConstView& b, const View& out, bool accumulate,
-                        Rounding rounding) {
+void TiledMatmul::multiply(const ConstView& a, const ConstView& b, const View& out, bool accumulate,
+                           Rounding rounding) {
   if (element_count(out.shape) == 0) return;
   if (a.shape[1] == 0) {
     if (!accumulate) copy_rows(call_, {{}, rows_of(out), out.shape[0], out.shape[1]});
@@ -87,17 +87,22 @@ void Products::multiply(const ConstView& a, const ConstView& b, const View& out,
   multiply_tiles(a, b, out, accumulate);
 }
 
-void Products::submit(const ConstView& a, const ConstView& b, const View& out, bool accumulate) {
-  const auto lent = [&](const auto& matrix) { return call_.for_host_library(tidy(matrix)); };
+void TiledMatmul::submit(const ConstView& a, const ConstView& b, const View& out, bool accumulate) {
+  const auto for_provider = [&](const auto& matrix) {
+    return call_.for_host_library(tidy(matrix));
+  };
   void* stream = call_.runtime().stream;
-  if (is_result(out)) return provider_->multiply({lent(a), lent(b), lent(out), accumulate, stream});
-  provider_->multiply(
-      {lent(transposed(b)), lent(transposed(a)), lent(transposed(out)), accumulate, stream});
+  if (is_result(out))
+    return provider_->multiply(
+        {for_provider(a), for_provider(b), for_provider(out), accumulate, stream});
+  provider_->multiply({for_provider(transposed(b)), for_provider(transposed(a)),
+                       for_provider(transposed(out)), accumulate, stream});
 }
 
-// Each element is one whole product, rounded once, and only then added to the wider sum.
-void Products::multiply_rounded(const ConstView& a, const ConstView& b, const View& out,
-                                bool accumulate) {
+// Each tile of `out` is one matmul over the whole depth, so an element is rounded to half precision
+// only once before it is added to the float32 sum.
+void TiledMatmul::multiply_rounded(const ConstView& a, const ConstView& b, const View& out,
+                                   bool accumulate) {
   const int64_t depth = a.shape[1];
   const int64_t area = kTiles * side_ * side_ * dtype_size(real_) / dtype_size(operands_);
   const int64_t columns = std::min(out.shape[1], area / side_);
@@ -112,8 +117,8 @@ void Products::multiply_rounded(const ConstView& a, const ConstView& b, const Vi
   }
 }
 
-void Products::multiply_tiles(const ConstView& a, const ConstView& b, const View& out,
-                              bool accumulate) {
+void TiledMatmul::multiply_tiles(const ConstView& a, const ConstView& b, const View& out,
+                                 bool accumulate) {
   const DType dtype = provider_->supports(operands_, real_) ? operands_ : real_;
   const bool in_place = out.dtype == real_ && is_operand(out);
   for (int64_t i = 0; i < out.shape[0]; i += side_) {
@@ -131,8 +136,8 @@ void Products::multiply_tiles(const ConstView& a, const ConstView& b, const View
   }
 }
 
-// A copy keeps the order of its source, so that it moves whole vectors.
-ConstView Products::operand_tile(const ConstView& part, DType dtype, int slot) {
+// A converted tile is row-major or column-major like its source, so that the copy is vectorised.
+ConstView TiledMatmul::operand_tile(const ConstView& part, DType dtype, int slot) {
   if (part.dtype == dtype && is_operand(part)) return part;
   const View copy = part.strides[0] == 1 ? transposed(tile(transposed(part).shape, dtype, slot))
                                          : tile(part.shape, dtype, slot);
@@ -140,7 +145,7 @@ ConstView Products::operand_tile(const ConstView& part, DType dtype, int slot) {
   return copy;
 }
 
-View Products::tile(const Dims& shape, DType dtype, int slot) {
+View TiledMatmul::tile(const Dims& shape, DType dtype, int slot) {
   const int64_t bytes = side_ * side_ * dtype_size(real_);
   if (tiles_ == nullptr) tiles_ = call_.runtime().workspace.reserve<char>(kTiles * bytes);
   return view_of(tiles_.plus(slot * bytes), dtype, shape, contiguous_strides(shape),

@@ -1,4 +1,5 @@
-// Products of any dtypes and strides, from a provider that takes only some.
+// A matmul for any dtypes and strides, on top of a provider (a Matmul) that takes only some. What
+// the provider cannot take is converted a tile at a time.
 #pragma once
 
 #include <cstdint>
@@ -24,13 +25,14 @@ void copy_rows(Call& call, const RowCopy& copy);
 // to = from, or to += from, for two matrices of one shape.
 void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumulate = false);
 
-class Products {
+class TiledMatmul {
  public:
-  // What a product with half-precision operands and a float32 result may be rounded to first.
+  // With half-precision operands and a float32 `out`: whether a b may be rounded to the operands'
+  // dtype before it is stored or added. That is faster if the provider has no float32 result.
   enum class Rounding : uint8_t { kNone, kToOperands };
 
   // `provider` is null for the built-in one. Tiles take at most about `scratch_bytes`.
-  Products(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes);
+  TiledMatmul(Call& call, Matmul* provider, DType operands, int64_t scratch_bytes);
 
   // Whether the provider multiplies the operands as they are, and not widened to float32.
   bool takes_operands() const {
@@ -52,7 +54,7 @@ class Products {
   Matmul* provider_;
   DType operands_;
   DType real_;
-  int64_t side_;  // Of a square tile.
+  int64_t side_;  // The side of a square tile.
   Memory<char> tiles_ = nullptr;
 };
 

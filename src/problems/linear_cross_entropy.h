@@ -23,7 +23,7 @@ struct TokenTotals {
 
 // Checks the targets, and lists in order the tokens that go into the matmuls.
 struct TokenChoice {
-  CrossEntropyProblem problem;  // Of the whole call.
+  CrossEntropyProblem problem;  // The whole call's, not a chunk's.
   bool drops_ignored;
   Memory<int64_t> positions;
   Memory<int64_t> ids;
@@ -57,10 +57,10 @@ struct RowCopy {
 
 // Sums the chosen tokens' results into the reduced loss and the call's TokenStats.
 struct TokenSum {
-  CrossEntropyProblem problem;  // Of the whole call.
+  CrossEntropyProblem problem;  // The whole call's, not a chunk's.
   int64_t count;
   Memory<const TokenTotals> chosen;  // TokenChoice::totals.
-  DType dtype;                       // Of `losses` and `entropies`.
+  DType dtype;                       // The dtype of `losses` and `entropies`.
   Memory<const void> losses;
   // This and the fields below are null unless the caller wants TokenStats.
   Memory<const void> entropies;

@@ -9,7 +9,7 @@
 
 namespace logitkit {
 
-// The finding for one element. For kCountNaN its `index` is a count.
+// The partial result for a single element. For kCountNaN its `index` holds the count of NaNs.
 template <class Real>
 LK_HOST_DEVICE Ranked found_at(Search search, Real value, int64_t index) {
   if (search == Search::kCountNaN) return {0, value != value ? 1 : 0};

@@ -11,7 +11,8 @@
 
 namespace logitkit {
 
-// Each rounds once. nvcc would fuse plain operators; host code is built with contraction off.
+// Operations that are never contracted into an FMA. nvcc would contract plain operators; host code
+// is built with -ffp-contract=off.
 namespace unfused {
 #ifdef __CUDA_ARCH__
 LK_HOST_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
@@ -24,14 +25,15 @@ LK_HOST_DEVICE float divide(float a, float b) { return a / b; }
 #endif
 }  // namespace unfused
 
-// The largest logit weighs 2^kWeightBits, and this many such weights still sum within 64 bits.
+// A token's weight is round(2^kWeightBits * exp((logit - max) / temperature)). The vocabulary is
+// limited so that the sum of all weights fits in 64 bits.
 inline constexpr int kWeightBits = 40;
 inline constexpr int64_t kLargestVocabulary = (int64_t{1} << (64 - kWeightBits)) - 1;
 
-// A power of two this low weighs 1/4, which rounds to 0.
-inline constexpr float kLowestPower = -(kWeightBits + 2);
-// Adding it rounds a power to an integer, whose sum with kWeightBits then stands in the low bits.
-inline constexpr float kPowerRounder = 0x1.8p23F + kWeightBits;
+// Exponents are clamped to this one, whose weight of 1/4 rounds to 0.
+inline constexpr float kLowestExponent = -(kWeightBits + 2);
+// Adding this to an exponent x leaves round(x) + kWeightBits in the low bits of the sum's mantissa.
+inline constexpr float kExponentRounder = 0x1.8p23F + kWeightBits;
 
 // The polynomial for 2^f with |f| <= 1/2, from its highest term down.
 inline constexpr int kFractionTerms = 6;
@@ -41,7 +43,8 @@ LK_HOST_DEVICE constexpr float fraction_term(int i) {
   return kTerms[i];
 }
 
-// top_p and min_p are lowered by a few float roundings, so that what reaches them on paper does.
+// top_p and min_p are lowered by a few ulps, so that a token that meets them in exact arithmetic
+// also meets them after rounding.
 inline constexpr double kShareSlack = 1 - 0x1p-21;
 
 // Turns logits into integer weights, whose sums do not depend on their order.
@@ -63,9 +66,9 @@ struct Weigher {
 
   LK_HOST_DEVICE float unrounded(float logit) const {
     const float scaled = unfused::multiply(unfused::add(logit, -max), rate);
-    const float power = scaled > kLowestPower ? scaled : kLowestPower;
-    const float rounded = unfused::add(power, kPowerRounder);
-    const float f = unfused::add(power, unfused::add(kPowerRounder, -rounded));
+    const float power = scaled > kLowestExponent ? scaled : kLowestExponent;
+    const float rounded = unfused::add(power, kExponentRounder);
+    const float f = unfused::add(power, unfused::add(kExponentRounder, -rounded));
     float mantissa = fraction_term(0);
     for (int i = 1; i < kFractionTerms; ++i) {
       mantissa = unfused::add(unfused::multiply(mantissa, f), fraction_term(i));
@@ -110,7 +113,7 @@ LK_HOST_DEVICE uint64_t drawn_weight(uint64_t random, uint64_t total) {
 #endif
 }
 
-// No edit makes a logit +inf or NaN, or lifts one from -inf.
+// A bias or a penalty never makes a logit +inf or NaN, and leaves -inf as it is.
 LK_HOST_DEVICE float below_infinity(float logit) { return logit < FLT_MAX ? logit : FLT_MAX; }
 
 LK_HOST_DEVICE float biased(float logit, float bias) {

@@ -15,7 +15,7 @@ using OrderKey = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
 template <class Real>
 inline constexpr OrderKey<Real> kSignBit = OrderKey<Real>{1} << (8 * sizeof(Real) - 1);
 
-// An unsigned number that orders as `value` ranks. It is never 0.
+// Maps a float to an unsigned integer with the same order, as a radix sort does. It is never 0.
 template <class Real>
 LK_HOST_DEVICE OrderKey<Real> order_key(Real value) {
   const auto bits = bits_as<OrderKey<Real>>(value);
@@ -30,7 +30,7 @@ LK_HOST_DEVICE Real value_of_key(OrderKey<Real> key) {
                                              : (kSignBit<Real> - key) | kSignBit<Real>);
 }
 
-// An element's place in the order. All zero ranks behind every element.
+// An element's key and index. The all-zero value ranks below every element, so it starts a search.
 struct Ranked {
   uint64_t key;
   int64_t index;

@@ -1,4 +1,4 @@
-// The sampler's steps before the draw: a row's settings, what makes a row unfit, the bias and the
+// The sampler's steps before the draw: a row's settings, its validation, the bias and the
 // penalties; and how its results are written. rules/draw.h has the draw itself.
 #pragma once
 
@@ -74,7 +74,7 @@ struct TokenList {
   LK_HOST_DEVICE double number(int64_t j) const {
     return load_float<double>(data, dtype, offset + j * stride);
   }
-  // The largest uint64 is no padding, though it has the bits of -1.
+  // The largest uint64 has the bits of -1, but is not padding.
   LK_HOST_DEVICE bool is_padding(int64_t id) const { return id == -1 && dtype != DType::kUInt64; }
 
   // For `allowed`.

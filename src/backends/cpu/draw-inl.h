@@ -26,15 +26,15 @@ HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher
   Vec<float> mantissa[kCount];
 #pragma GCC unroll 4
   for (int j = 0; j < kCount; ++j) {
-    f[j] = hn::Max((logits[j] - splat(weigher.max)) * splat(weigher.rate), splat(kLowestPower));
+    f[j] = hn::Max((logits[j] - splat(weigher.max)) * splat(weigher.rate), splat(kLowestExponent));
     if constexpr (kFilters) {
-      f[j] = hn::IfThenElse(hn::Ge(logits[j], splat(floor)), f[j], splat(kLowestPower));
+      f[j] = hn::IfThenElse(hn::Ge(logits[j], splat(floor)), f[j], splat(kLowestExponent));
     }
   }
 #pragma GCC unroll 4
   for (int j = 0; j < kCount; ++j) {
-    rounded[j] = f[j] + splat(kPowerRounder);
-    f[j] = f[j] + (splat(kPowerRounder) - rounded[j]);
+    rounded[j] = f[j] + splat(kExponentRounder);
+    f[j] = f[j] + (splat(kExponentRounder) - rounded[j]);
     mantissa[j] = splat(fraction_term(0));
   }
 #pragma GCC unroll 8
@@ -112,8 +112,9 @@ class KeptWeights {
         filters_(cut.last >= 0 || weigher.lightest > 0),
         // A block whose maximum lies below this exponent has weight 0. The margins of 0.01 and 0.5
         // are far larger than the error of the exponential.
-        lightest_power_(weigher.lightest > 1 ? std::log2(weigher.lightest) - (kWeightBits + 0.01F)
-                                             : kLowestPower + 0.5F) {}
+        lightest_exponent_(weigher.lightest > 1
+                               ? std::log2(weigher.lightest) - (kWeightBits + 0.01F)
+                               : kLowestExponent + 0.5F) {}
 
   // Writes the weight of each block of [begin, end) to `sums`.
   HWY_NOINLINE void sum_blocks(const ScannedRow<float>& row, int64_t begin, int64_t end,
@@ -121,7 +122,7 @@ class KeptWeights {
     for (int64_t b = begin; b < end; ++b) {
       sums[b] = 0;
       const float top = row.maxima[b];
-      if (top < cut_.logit || (top - weigher_.max) * weigher_.rate < lightest_power_) continue;
+      if (top < cut_.logit || (top - weigher_.max) * weigher_.rate < lightest_exponent_) continue;
       sums[b] = weight_of(row.values, b * row.block, row.end_of(b));
     }
   }
@@ -183,7 +184,7 @@ class KeptWeights {
   Cut cut_;
   float past_cut_;
   bool filters_;
-  float lightest_power_;
+  float lightest_exponent_;
 };
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// Products by oneDNN.
+// The CPU's built-in matmul, which is oneDNN's.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@ namespace logitkit::cpu {
 
 bool has_matmul();
 
-// For one call. Null unless has_matmul.
+// A Matmul for one call of the fused head. Null unless has_matmul().
 std::unique_ptr<Matmul> make_matmul(Runtime& runtime);
 
 }  // namespace logitkit::cpu
