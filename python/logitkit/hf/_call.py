@@ -16,8 +16,8 @@ class Call:
         self.model = model
         self.grad_enabled = torch.is_grad_enabled()
         self.saved_tensor_hooks = saved_tensor_hooks()
-        # Whether `head` is to return lazy logits. Compiled code checks a bool on each run, whereas
-        # it keeps the answer to `head is None` from the run that compiled it.
+        # Whether `head` should return lazy logits. `head is None` cannot stand in for this flag,
+        # because torch.compile guards on a bool but bakes in the result of that test.
         self.is_lazy = False
         self.head: Any = None
         self.hidden: Tensor | None = None  # The head's input, while it runs.

@@ -1,4 +1,4 @@
-"""The hooks that make a head return lazy logits, and the heads that they leave alone."""
+"""The hooks that make a head return lazy logits, and the test for heads that cannot be fused."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch.nn.modules import module as every_module
 
 from logitkit._torch.tensors import PLAIN_TYPES
 from logitkit.hf._call import running, saved_tensor_hooks
-from logitkit.hf._lazy import LazyLogits, Product
+from logitkit.hf._lazy import LazyLogits, HeadCall
 
 
 def hook(head: Module) -> None:
-    """For a head without an obstacle, whose only hooks can be these."""
+    """Hooks a head that has no obstacle. Any hooks that it already has are therefore ours."""
     if not head._forward_pre_hooks:
         head.register_forward_pre_hook(before_head)
         head.register_forward_hook(after_head)
@@ -50,7 +50,7 @@ def obstacle(head: Any) -> str | None:
 
 
 def before_head(head: Module, args: tuple[Tensor, ...]) -> Tensor | None:
-    """Keeps the hidden states, and gives the head none of them."""
+    """Saves the hidden states and passes on an empty slice, so that the head computes nothing."""
     call = running.calls[-1] if running.calls else None
     if call is None or not call.is_lazy or call.head is not head:
         return None
@@ -72,4 +72,4 @@ def after_head(head: Any, _: tuple[Tensor, ...], no_logits: Tensor) -> LazyLogit
     if call is None or not call.is_lazy or call.head is not head or call.hidden is None:
         return None
     hidden, call.hidden = call.hidden, None
-    return LazyLogits(Product(call, hidden, head.weight, head.bias), no_logits.dtype)
+    return LazyLogits(HeadCall(call, hidden, head.weight, head.bias), no_logits.dtype)

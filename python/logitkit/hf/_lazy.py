@@ -1,6 +1,6 @@
 """Logits that are computed only if something other than the loss function needs their values.
 
-They note a scale, a cap or a cast, which the fused loss can apply. Any other operation computes the
+They record a scale, a cap or a cast, which the fused loss can apply. Any other operation computes the
 real logits as the model would have, and runs on those.
 
 They are not a subclass of Tensor, because torch.compile bypasses a subclass in some operations,
@@ -20,7 +20,7 @@ from logitkit.hf._call import Call
 Step = tuple[str, tuple[Any, ...]]
 
 
-class Product:
+class HeadCall:
     """What the model called its head with."""
 
     def __init__(self, call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -34,20 +34,22 @@ class Product:
 
 
 class LazyLogits:
-    """The head's product, and the steps that the model has applied to it since."""
+    """The head's pending matmul, and the steps that the model has applied to it since."""
 
     # So that `logits.data = ...` is an error, and is not ignored.
-    __slots__ = ("computed", "dtype", "product", "steps")
+    __slots__ = ("computed", "dtype", "head_call", "steps")
 
-    def __init__(self, product: Product, dtype: torch.dtype, steps: tuple[Step, ...] = ()) -> None:
-        self.product, self.dtype, self.steps = product, dtype, steps
+    def __init__(
+        self, head_call: HeadCall, dtype: torch.dtype, steps: tuple[Step, ...] = ()
+    ) -> None:
+        self.head_call, self.dtype, self.steps = head_call, dtype, steps
         self.computed: Tensor | None = None  # Kept, since the model may change it in place.
 
     def can_fuse(self) -> bool:
         """Whether a step or a loss that follows now can be merged with the head."""
         return (
             self.computed is None
-            and torch.is_grad_enabled() == self.product.call.grad_enabled
+            and torch.is_grad_enabled() == self.head_call.call.grad_enabled
             # This is for the probe, which runs without gradients, as an autograd.Function does.
             and (torch.compiler.is_compiling() or not _is_in_autograd_function())
         )
@@ -65,10 +67,12 @@ class LazyLogits:
         return (factor, None) if before_tanh is None else (before_tanh * factor, factor)
 
     def compute(self) -> Tensor:
-        product = self.product
+        head_call = self.head_call
         if self.computed is None:
-            with torch.set_grad_enabled(product.call.grad_enabled), product.autocasting():
-                logits = torch.nn.functional.linear(product.hidden, product.weight, product.bias)
+            with torch.set_grad_enabled(head_call.call.grad_enabled), head_call.autocasting():
+                logits = torch.nn.functional.linear(
+                    head_call.hidden, head_call.weight, head_call.bias
+                )
                 for method, arguments in self.steps:
                     logits = getattr(logits, method)(*arguments)
             self.computed = logits
@@ -78,11 +82,11 @@ class LazyLogits:
     def shape(self) -> torch.Size:
         if self.computed is not None:
             return self.computed.shape
-        return torch.Size((*self.product.hidden.shape[:-1], self.product.weight.shape[0]))
+        return torch.Size((*self.head_call.hidden.shape[:-1], self.head_call.weight.shape[0]))
 
     @property
     def device(self) -> torch.device:
-        return self.product.hidden.device
+        return self.head_call.hidden.device
 
     def dim(self) -> int:
         return len(self.shape)
@@ -118,7 +122,7 @@ class LazyLogits:
         if where is self.dtype or (isinstance(where, torch.device) and where == self.device):
             return self
         if where is torch.float32:
-            return LazyLogits(self.product, where, (*self.steps, ("float", ())))
+            return LazyLogits(self.head_call, where, (*self.steps, ("float", ())))
         return real(self).to(*real(args), **keywords)
 
     def float(self) -> Any:
@@ -134,7 +138,7 @@ class LazyLogits:
         return self
 
     def _then(self, method: str, *arguments: Any) -> "LazyLogits":
-        return LazyLogits(self.product, self.dtype, (*self.steps, (method, arguments)))
+        return LazyLogits(self.head_call, self.dtype, (*self.steps, (method, arguments)))
 
     def __getattr__(self, name: str) -> Any:
         # Compilers and copiers look for private names, which must not compute the logits.
@@ -170,7 +174,7 @@ def real(value: Any) -> Any:
         return type(value)([real(item) for item in value])
     if not isinstance(value, LazyLogits):
         return value
-    call = value.product.call
+    call = value.head_call.call
     if call.grad_enabled and _is_in_autograd_function():
         # Autograd has taken the lazy logits for a constant, so their gradient would be lost.
         raise _needs_real_logits("hands its logits to an autograd.Function")
@@ -194,7 +198,7 @@ def _needs_real_logits(action: str) -> RuntimeError:
 
 
 def _is_in_autograd_function() -> bool:
-    """Its forward turns off both kinds of gradient, and torch.no_grad only one."""
+    """Function.forward disables both reverse and forward mode; torch.no_grad only reverse mode."""
     return not (
         torch.is_grad_enabled()
         or torch._C._is_fwd_grad_enabled()

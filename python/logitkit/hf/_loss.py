@@ -72,20 +72,20 @@ class Loss:
             raise reworded(error, name, shift, "classes of the head", advice) from None
 
     def _fused(self, logits: LazyLogits, target: Tensor, options: dict[str, Any]) -> Tensor:
-        product, (scale, cap) = logits.product, logits.scale_and_cap()
-        with product.autocasting():
+        head_call, (scale, cap) = logits.head_call, logits.scale_and_cap()
+        with head_call.autocasting():
             result = linear_cross_entropy(
-                product.hidden,
-                product.weight,
+                head_call.hidden,
+                head_call.weight,
                 target,
-                linear_bias=product.bias,
+                linear_bias=head_call.bias,
                 logit_scale=scale,
                 softcap=cap,
                 return_stats=self.return_stats,
                 workspace_bytes=self.workspace_bytes,
                 **options,
             )
-        product.call.fused = True
+        head_call.call.fused = True
         if self.return_stats:
             result, self.stats = result
         return result  # type: ignore[no-any-return]

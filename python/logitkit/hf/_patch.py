@@ -59,7 +59,7 @@ class Patch:
                 call.is_lazy, call.head = True, head
 
     def _obstacle(self, model: Any, kwargs: dict[str, Any]) -> str | None:
-        """What the call, or a change to the model since the patch, puts in the way."""
+        """Why this call cannot be fused, given its arguments and any change since the patch."""
         if kwargs.get("fused_lm_head"):
             return TRL_HEAD
         if getattr(model, "loss_function", self.loss) is not self.loss:

@@ -36,7 +36,7 @@ def probe(model: Any, training: bool) -> Finding:
     if (function := _type_tests.find(model)) is not None:
         return Finding(f"{function} tests for tensors, so it may need the logits to be a tensor")
     disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # What the twin says it does to itself is not true of `model`.
+    logging.disable(logging.WARNING)  # The copy's warnings would not be true of `model`.
     try:
         with torch.no_grad():
             finding, ours = _trial(model, training, is_lazy=True)
@@ -54,13 +54,13 @@ def probe(model: Any, training: bool) -> Finding:
 
 
 def _trial(model: Any, training: bool, is_lazy: bool) -> tuple[Finding, list[Tensor]]:
-    """Also returns the logits of each call of a loss function that gives 0, and then the loss."""
+    """Runs a copy whose loss function returns 0. Also returns the logits it got, then the loss."""
     twin = _twin(model, {})
     call, seen, findings = Call(twin), [], []
 
     def record(logits: Any, *_: Any, **__: Any) -> Tensor:
         if isinstance(logits, LazyLogits) and logits.can_fuse():
-            logits.product.call.fused = True
+            logits.head_call.call.fused = True
             findings.append(Finding(None, *logits.scale_and_cap()))
             seen.append(copy.copy(logits).compute())  # The original can still be fused.
         elif isinstance(logits, LazyLogits) or not is_lazy:
@@ -133,7 +133,7 @@ def _twin(value: Any, copies: dict[int, Any]) -> Any:
 
 
 class _WriteToCopies(TorchDispatchMode):
-    """Within it, an operation that would write to the model's tensors writes to a copy."""
+    """A dispatch mode that redirects each write to the model's tensors into a copy."""
 
     def __init__(self, model: Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -91,7 +91,7 @@ def mark_bad_rows(_: Module, __: tuple[Any, ...], rows: Tensor) -> Tensor | None
 def reworded(
     error: _errors.IndexError, argument: str, shift: int, what: str, advice: str
 ) -> _errors.IndexError:
-    """`error` in the words of the model's arguments, whose last axis is `shift` further on."""
+    """Rewords `error` to name the model's argument, and adds `shift` to its last index."""
     position = (*error.position[:-1], *(index + shift for index in error.position[-1:]))
     message = (
         f"hf.patch: {argument}{list(position)} is {error.value}, outside the {error.bound} {what} "

@@ -14,7 +14,7 @@ _LIBRARIES = ("torch", "transformers", "logitkit", "builtins")
 
 
 def find(model: Any) -> str | None:
-    """The name of such a function among those that may see the model's logits."""
+    """The name of a function that may see the model's logits and tests for tensors, if any."""
     backbone = set(model.base_model.modules()) - {model}
     classes = {kind for one in model.modules() if one not in backbone for kind in type(one).__mro__}
     members = [one for kind in classes if _is_own(kind) for one in vars(kind).values()]
