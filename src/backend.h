@@ -125,7 +125,7 @@ struct BackendKind {
   std::unique_ptr<Backend> (*open)(int index);
   // Whether Backend::make_matmul can succeed. May be null for "never".
   bool (*has_matmul)() = nullptr;
-  // The names of the usable devices, for info(). May be null.
+  // The names of this machine's usable devices. May be null for a device that is always there.
   std::vector<std::string> (*device_names)() = nullptr;
 };
 

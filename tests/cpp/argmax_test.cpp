@@ -26,7 +26,7 @@ class Argmax : public BackendTest {
     return out.integers();
   }
 };
-LK_ON_EVERY_BACKEND(Argmax);
+LK_ON_EVERY_BACKEND(Argmax, argmax);
 
 TEST_P(Argmax, TheFirstNaNWinsWhateverItsSign) {
   for (const DType dtype : kFloatTypes) {

@@ -6,7 +6,7 @@ namespace {
 using ::testing::HasSubstr;
 
 using CheckIndices = BackendTest;
-LK_ON_EVERY_BACKEND(CheckIndices);
+LK_ON_EVERY_BACKEND(CheckIndices, check_indices);
 
 TEST_P(CheckIndices, IdsOfEveryTypeAreHeldToTheRange) {
   for (const DType dtype : kIdTypes) {

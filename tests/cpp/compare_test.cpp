@@ -24,7 +24,7 @@ class Compare : public BackendTest {
                    options);
   }
 };
-LK_ON_EVERY_BACKEND(Compare);
+LK_ON_EVERY_BACKEND(Compare, compare);
 
 TEST_P(Compare, OneNanFailsAndIsTheWorstElement) {
   for (const CompareRule rule : {CompareRule::kClose, CompareRule::kCann}) {

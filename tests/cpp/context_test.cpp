@@ -107,7 +107,7 @@ TEST(Architectures, MachineCodeServesItsGenerationAndPtxEveryLaterGpu) {
 }
 
 using WorkspaceTest = BackendTest;
-LK_ON_EVERY_BACKEND(WorkspaceTest);
+LK_ON_EVERY_BACKEND(WorkspaceTest, cross_entropy);
 
 TEST_P(WorkspaceTest, AWarmedUpCallAllocatesNothingAndAFailedAllocationIsSurvived) {
   const Allocator real = GetParam().allocator();

@@ -34,7 +34,7 @@ class CrossEntropyError : public BackendTest {
     return refusal<ValueError>(zeros({1, 2}), ids({0}, {1}), options).what();
   }
 };
-LK_ON_EVERY_BACKEND(CrossEntropyError);
+LK_ON_EVERY_BACKEND(CrossEntropyError, cross_entropy);
 
 TEST_P(CrossEntropyError, ABadLabelIsNamedWithItsPlaceAndRange) {
   const auto error = refusal<IndexError>(zeros({3, 4}), ids({2, -1, 1}, {3}));

@@ -247,7 +247,7 @@ class Case {
 };
 
 using CrossEntropyProperty = BackendTest;
-LK_ON_EVERY_BACKEND(CrossEntropyProperty);
+LK_ON_EVERY_BACKEND(CrossEntropyProperty, cross_entropy);
 
 TEST_P(CrossEntropyProperty, RandomCallsAgreeWithTheOracle) {
   for (uint64_t seed = 0; seed < 400 && !HasFailure(); ++seed) {

@@ -81,7 +81,7 @@ class CrossEntropy : public BackendTest {
     return result;
   }
 };
-LK_ON_EVERY_BACKEND(CrossEntropy);
+LK_ON_EVERY_BACKEND(CrossEntropy, cross_entropy);
 
 TEST_P(CrossEntropy, IgnoredLabelsLeaveTheDenominator) {
   for (const DType dtype : {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64}) {

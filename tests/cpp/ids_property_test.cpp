@@ -169,7 +169,7 @@ class IdsProperty : public BackendTest {
     check(random, tried);
   }
 };
-LK_ON_EVERY_BACKEND(IdsProperty);
+LK_ON_EVERY_BACKEND(IdsProperty, lookup);
 
 TEST_P(IdsProperty, Embedding) {
   for (uint64_t seed = 0; seed < kSeeds; ++seed) {

@@ -56,7 +56,7 @@ class Ids : public BackendTest {
     return message_of<ErrorType>([&] { context().check(); });
   }
 };
-LK_ON_EVERY_BACKEND(Ids);
+LK_ON_EVERY_BACKEND(Ids, lookup);
 
 TEST_P(Ids, EmbeddingTakesEveryIntegerType) {
   for (const DType dtype : kIdTypes) {

@@ -520,8 +520,8 @@ TEST_P(RandomHead, LogprobsAgreeWithTheOracle) {
   }
 }
 
-LK_ON_EVERY_BACKEND(FusedHead);
-LK_ON_EVERY_BACKEND(RandomHead);
+LK_ON_EVERY_BACKEND(FusedHead, choose_tokens);
+LK_ON_EVERY_BACKEND(RandomHead, choose_tokens);
 
 }  // namespace
 }  // namespace logitkit::test

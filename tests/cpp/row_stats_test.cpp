@@ -27,7 +27,7 @@ class RowStatistics : public BackendTest {
     EXPECT_TRUE(all_close(loss.values(), {std::log1p(others)}, accuracy)) << "strided " << width;
   }
 };
-LK_ON_EVERY_BACKEND(RowStatistics);
+LK_ON_EVERY_BACKEND(RowStatistics, cross_entropy);
 
 TEST_P(RowStatistics, TermsBelowTheSumsLastPlaceAddUp) {
   for (const int64_t width : {150, 1024, 131072}) {
@@ -94,7 +94,7 @@ class ExtremeRows : public BackendTest {
     }
   }
 };
-LK_ON_EVERY_BACKEND(ExtremeRows);
+LK_ON_EVERY_BACKEND(ExtremeRows, cross_entropy);
 
 TEST_P(ExtremeRows, ASubnormalMaximumIsCountedOnce) {
   for_each_case([&](const RowLayout& layout, DType dtype, int64_t at) {

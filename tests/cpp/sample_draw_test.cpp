@@ -64,7 +64,7 @@ class Draw : public BackendTest {
     return out.integers();
   }
 };
-LK_ON_EVERY_BACKEND(Draw);
+LK_ON_EVERY_BACKEND(Draw, sample);
 
 TEST(Philox, TheOracleGivesThePublishedAnswers) {
   EXPECT_THAT(oracle::philox({}, {}), ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));

@@ -64,7 +64,7 @@ class Sample : public BackendTest {
     return message_of<ValueError>([&] { tokens(logits, options); });
   }
 };
-LK_ON_EVERY_BACKEND(Sample);
+LK_ON_EVERY_BACKEND(Sample, sample);
 
 TEST_P(Sample, NaNIsRefusedAtAnyTemperature) {
   const Tensor x = floats({1, 0, 2, .5, 0, kNaN, 5, -kNaN, kNaN, 0, 0, 0}, {3, 4});

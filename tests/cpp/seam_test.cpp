@@ -1,7 +1,5 @@
 // What the operators promise a back end that has only some kernels, dtypes or layouts, and what the
 // workspace and the fault sites promise every back end.
-#include <backend.h>
-
 #include <cstring>
 
 #include "problems/argmax.h"
@@ -97,6 +95,23 @@ TEST_F(Seam, AHandleReachesTheKernelBesideItsOffset) {
               HasSubstr("indices overlaps input"));
   into_the_input_buffer(40);
   EXPECT_EQ(backend.received.indices.offset, 40);
+}
+
+// A suite skips a back end that lacks its kernel, so a lost kernel would otherwise go unnoticed.
+TEST(ReleasedKernels, TheCpuAndCudaHaveThemAll) {
+  for (const DeviceType type : {DeviceType::kCpu, DeviceType::kCuda}) {
+    if (type == DeviceType::kCuda && info().cuda_devices.empty()) continue;
+    const auto b = open_backend({type, 0});
+    const auto expect_all = [&](const auto&... kernel) {
+      for (const char* missing : {kernel.function == nullptr ? kernel.name : nullptr...}) {
+        EXPECT_EQ(missing, nullptr) << b->capabilities.name;
+      }
+    };
+    expect_all(b->argmax, b->check_indices, b->compare, b->cross_entropy, b->merge_slices,
+               b->token_logprobs, b->softmax, b->choose_tokens, b->copy_rows, b->sum_tokens,
+               b->lookup, b->lookup_backward, b->count_mask, b->move_masked, b->sample,
+               b->write_logprobs, b->topk, b->topk_backward);
+  }
 }
 
 TEST(FaultSiteNumbers, LikeCallsShareOneAndOthersDoNot) {

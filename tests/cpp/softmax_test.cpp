@@ -115,7 +115,7 @@ class Softmax : public BackendTest {
     ASSERT_TRUE(expected.sums_grad.matches(out));
   }
 };
-LK_ON_EVERY_BACKEND(Softmax);
+LK_ON_EVERY_BACKEND(Softmax, softmax);
 
 TEST_P(Softmax, AMaskedClassHasProbabilityZero) {
   EXPECT_TRUE(all_close(run(softmax, {0, -kInf, 0}), {.5, 0, .5}));

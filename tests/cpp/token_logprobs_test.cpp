@@ -183,7 +183,7 @@ TEST_P(Logprobs, AgreesWithTheOracle) {
   }
 }
 
-LK_ON_EVERY_BACKEND(Logprobs);
+LK_ON_EVERY_BACKEND(Logprobs, token_logprobs);
 
 }  // namespace
 }  // namespace logitkit::test

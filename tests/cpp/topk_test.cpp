@@ -22,7 +22,7 @@ class Topk : public BackendTest {
     return indices.integers();
   }
 };
-LK_ON_EVERY_BACKEND(Topk);
+LK_ON_EVERY_BACKEND(Topk, topk);
 
 TEST_P(Topk, NaNIsAboveInfinityAndTiesGoByLowestIndex) {
   EXPECT_THAT(indices_of({1, kInf, 3, -kNaN, 3, kNaN, -0.0, 0}, 8),

@@ -107,7 +107,7 @@ TEST_P(VocabParallel, UnevenSlicesGiveTheWhole) {
   }
 }
 
-LK_ON_EVERY_BACKEND(VocabParallel);
+LK_ON_EVERY_BACKEND(VocabParallel, merge_slices);
 
 }  // namespace
 }  // namespace logitkit::test

@@ -48,7 +48,7 @@ class LongAxis : public BackendTest {
     return row;
   }
 };
-LK_ON_EVERY_DEVICE(LongAxis);
+LK_ON_EVERY_DEVICE(LongAxis, cross_entropy);
 
 TEST_P(LongAxis, CrossEntropyTakesAClassPastTheMark) {
   Tensor loss = empty({});

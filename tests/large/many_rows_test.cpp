@@ -82,7 +82,7 @@ class ManyRows : public BackendTest {
     return ids({rows.row(0), rows.row(1), rows.row(2)}, {kFew});
   }
 };
-LK_ON_EVERY_DEVICE(ManyRows);
+LK_ON_EVERY_DEVICE(ManyRows, cross_entropy);
 
 TEST_P(ManyRows, CrossEntropyAndItsGradient) {
   expect_as_alone([&](Rows& rows) {

@@ -41,9 +41,9 @@ using ::testing::EndsWith;
 // Calls `visit(trial, outcome)` for valid calls of each operator, of which some are large.
 template <class Visitor>
 void for_each_valid_call(const Backend& backend, int large, int small, const Visitor& visit) {
-  for (const COperator& op : c_operators()) {
+  for (const COperator* op : operators_of(backend)) {
     for (int seed = 0; seed < large + small && !::testing::Test::HasFailure(); ++seed) {
-      Trial trial(op, backend.device(),
+      Trial trial(*op, backend.device(),
                   seed < large ? TrialKind::kValidAndLarge : TrialKind::kValid, seed);
       SCOPED_TRACE(trial.describe());
       const Outcome expected = CContext(backend, 1).run(trial);
@@ -59,7 +59,7 @@ void expect_out_of_memory(const Outcome& outcome) {
 }
 
 using Allocation = BackendTest;
-LK_ON_EVERY_DEVICE(Allocation);
+LK_ON_EVERY_DEVICE(Allocation, cross_entropy);
 
 TEST_P(Allocation, EachFailureOfTheCallersAllocatorIsAnErrorAndTheNextCallWorks) {
   const int large = on_cuda() ? 0 : 2;  // The stand-in takes a second for each.
@@ -75,7 +75,7 @@ TEST_P(Allocation, EachFailureOfTheCallersAllocatorIsAnErrorAndTheNextCallWorks)
                           ASSERT_TRUE(context.repeats(trial, expected));
                         }
                       });
-  EXPECT_GT(failures, std::ssize(c_operators()));
+  EXPECT_GT(failures, std::ssize(operators_of(GetParam())));
 }
 
 // Returns the number of failures. With `lasting`, even the error's own message finds no memory.

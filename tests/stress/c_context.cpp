@@ -1,6 +1,7 @@
 #include "stress/c_context.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 namespace logitkit::test {
@@ -24,8 +25,8 @@ void expect_clear(const lk_error& error, const COperator& op) {
 CContext::CContext(const Backend& backend, int num_threads) : allocator_(backend.allocator()) {
   lk_context_options options;
   lk_context_options_init(&options, sizeof options);
-  options.device.type = backend.is_cuda() ? LK_CUDA : LK_CPU;
-  options.simd_target = backend.is_cuda() ? nullptr : backend.name.c_str();
+  options.device.type = static_cast<lk_device_type>(backend.type);
+  options.simd_target = backend.is_cpu() ? backend.name.c_str() : nullptr;
   options.num_threads = num_threads;
   options.user_data = this;
   options.allocate = [](void* self, size_t bytes) {
@@ -69,6 +70,23 @@ Outcome CContext::finish(const Trial& trial, lk_status status) const {
   if (now.status == LK_OK && now.results == before.results) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure()
          << (now.status == LK_OK ? "other results" : now.message) << " from " << trial.describe();
+}
+
+std::vector<const COperator*> operators_of(const Backend& backend) {
+  // A call on empty tensors may end before it needs a kernel, so several are tried.
+  constexpr uint64_t kSeeds = 4;
+  const CContext context(backend, 1);
+  std::vector<const COperator*> available;
+  for (const COperator& op : c_operators()) {
+    bool is_refused = false;
+    for (uint64_t seed = 0; seed < kSeeds && !is_refused && !backend.is_cpu(); ++seed) {
+      const Trial trial(op, backend.device(), TrialKind::kValid, seed);
+      is_refused = trial.run(context.get()) != LK_OK &&
+                   std::strstr(lk_last_error()->message, "is not available on") != nullptr;
+    }
+    if (!is_refused) available.push_back(&op);
+  }
+  return available;
 }
 
 }  // namespace logitkit::test

@@ -45,4 +45,7 @@ class CContext {
   lk_context* context_ = nullptr;
 };
 
+// Those of c_operators() that the back end has the kernels and the dtypes for.
+std::vector<const COperator*> operators_of(const Backend& backend);
+
 }  // namespace logitkit::test

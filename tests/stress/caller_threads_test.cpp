@@ -19,7 +19,7 @@ struct Job {
 };
 
 using CallerThreads = BackendTest;
-LK_ON_EVERY_DEVICE(CallerThreads);
+LK_ON_EVERY_DEVICE(CallerThreads, check_indices);
 
 TEST_P(CallerThreads, MixedOperatorsGiveTheResultsAndErrorsOfSerialCalls) {
   const Backend& backend = GetParam();
@@ -29,12 +29,12 @@ TEST_P(CallerThreads, MixedOperatorsGiveTheResultsAndErrorsOfSerialCalls) {
     jobs.push_back({&op, kind, seed, serial.run(Trial(op, device(), kind, seed))});
   };
   uint64_t seed = 0;
-  for (const COperator& op : c_operators()) {
-    add(op, on_cuda() ? TrialKind::kValid : TrialKind::kValidAndLarge, ++seed);
+  for (const COperator* op : operators_of(backend)) {
+    add(*op, on_cuda() ? TrialKind::kValid : TrialKind::kValidAndLarge, ++seed);
     ASSERT_EQ(jobs.back().serial.status, LK_OK) << jobs.back().serial.message;
-    for (add(op, TrialKind::kSpoiled, ++seed); jobs.back().serial.status == LK_OK;) {
+    for (add(*op, TrialKind::kSpoiled, ++seed); jobs.back().serial.status == LK_OK;) {
       jobs.pop_back();
-      add(op, TrialKind::kSpoiled, ++seed);
+      add(*op, TrialKind::kSpoiled, ++seed);
     }
   }
 

@@ -56,7 +56,7 @@ void fuzz(const COperator& op, const Backend& backend, int64_t seeds, bool print
       ASSERT_EQ(lk_context_set_deferred_checks(each->get(), seed % 3 == 0), LK_OK);
     }
     const Outcome outcome = context.run(trial);
-    if (backend.is_cuda()) expect_the_cpus_verdict(trial, outcome, cpu, seed);
+    if (!backend.is_cpu()) expect_the_cpus_verdict(trial, outcome, cpu, seed);
     if (kind == TrialKind::kValid || kind == TrialKind::kValidAndLarge) {
       EXPECT_EQ(outcome.status, LK_OK) << outcome.message;
     } else if (outcome.status == LK_OK) {
@@ -73,15 +73,15 @@ void fuzz(const COperator& op, const Backend& backend, int64_t seeds, bool print
 }
 
 using Fuzz = BackendTest;
-LK_ON_EVERY_BACKEND(Fuzz);
+LK_ON_EVERY_BACKEND(Fuzz, check_indices);
 
 TEST_P(Fuzz, AnyCallGivesAnAnswerOrAClearErrorAndTheNextCallWorks) {
   const int64_t seeds = std::stoll(setting("LOGITKIT_FUZZ_SEEDS", std::to_string(kQuickSeeds)));
   const std::string only = setting("LOGITKIT_FUZZ_OPERATOR", "");
   int fuzzed = 0;
-  for (const COperator& op : c_operators()) {
-    if (!only.empty() && only != op.name) continue;
-    fuzz(op, GetParam(), on_cuda() ? seeds / kCudaCost : seeds, !only.empty());
+  for (const COperator* op : operators_of(GetParam())) {
+    if (!only.empty() && only != op->name) continue;
+    fuzz(*op, GetParam(), on_cuda() ? seeds / kCudaCost : seeds, !only.empty());
     ++fuzzed;
   }
   EXPECT_GT(fuzzed, 0) << "no operator is called " << only;

@@ -230,8 +230,9 @@ void Trial::lay_out() {
       contents.resize(std::max(std::ssize(contents), operand.extent()), kErased);
       operand.fill(random_, contents);
     }
-    const Block& block =
-        blocks_.emplace_back(is_on_host(host) ? Device{} : Device::cuda(device_.index), contents);
+    const Block& block = blocks_.emplace_back(
+        is_on_host(host) ? Device{} : Device{static_cast<DeviceType>(device_.type), device_.index},
+        contents);
     for (const Operand* operand : members) {
       operand->publish(operand->view_in(block));
       placed_.push_back({operand, &block, operand->elements(contents)});

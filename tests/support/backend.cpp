@@ -3,32 +3,45 @@
 #include <algorithm>
 #include <cmath>
 
-#include <backend.h>
+#include "core/device_types.h"
 #include "rules/number.h"
 
 namespace logitkit::test {
 
 Allocator Backend::allocator() const { return open_backend(device())->allocator(); }
 
-std::vector<Backend> all_backends() {
+std::vector<Backend> all_backends(decltype(Backend::has_kernel) has_kernel) {
   std::vector<Backend> backends;
   const Info facts = info();
-  for (const std::string& target : facts.simd_targets) backends.push_back({target});
-  if (facts.built_with_cuda) backends.push_back({"cuda"});
+  for (const std::string& target : facts.simd_targets) {
+    backends.push_back({target, DeviceType::kCpu, has_kernel});
+  }
+  for (size_t number = 1; number < std::size(kDeviceTypes); ++number) {
+    const auto type = static_cast<DeviceType>(number);
+    if (find_backend(type) != nullptr) {
+      backends.push_back({kDeviceTypes[number].name, type, has_kernel});
+    }
+  }
   return backends;
 }
 
-std::vector<Backend> one_backend_a_device() {
-  std::vector<Backend> backends = all_backends();
-  const auto is_cpu = [](const Backend& backend) { return !backend.is_cuda(); };
+std::vector<Backend> one_backend_a_device(decltype(Backend::has_kernel) has_kernel) {
+  std::vector<Backend> backends = all_backends(has_kernel);
+  const auto is_cpu = [](const Backend& backend) { return backend.is_cpu(); };
   backends.erase(std::remove_if(backends.begin() + 1, backends.end(), is_cpu), backends.end());
   return backends;
 }
 
 void BackendTest::SetUp() {
-  static const bool has_gpu = !info().cuda_devices.empty();
-  if (on_cuda() && !has_gpu) GTEST_SKIP() << "this machine has no GPU";
-  context_.emplace(GetParam().options());
+  const Backend& backend = GetParam();
+  const auto device_names = find_backend(backend.type)->device_names;
+  if (device_names != nullptr && device_names().empty()) {
+    GTEST_SKIP() << "this machine has no " << backend << " device";
+  }
+  context_.emplace(backend.options());
+  if (!backend.has_kernel(*runtime_of(*context_).backend)) {
+    GTEST_SKIP() << backend << " lacks this suite's kernel";
+  }
 }
 
 Tensor BackendTest::empty(const Dims& shape, DType dtype, const Placement& placement) {

@@ -1,7 +1,8 @@
-// One list of cases for every back end: each SIMD target of this processor, and CUDA, be it a GPU
-// or the host stand-in.
+// One list of cases for every back end: each SIMD target of this processor, and each other device
+// of this build. For CUDA that is a GPU or the host stand-in.
 #pragma once
 
+#include <backend.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -24,12 +25,15 @@ inline constexpr DType kIdTypes[] = {DType::kInt8,  DType::kUInt8,  DType::kInt1
                                      DType::kInt32, DType::kUInt32, DType::kInt64, DType::kUInt64};
 
 struct Backend {
-  std::string name;  // A SIMD target, or "cuda".
+  std::string name;  // A SIMD target, or the name of a device other than the CPU.
+  DeviceType type = DeviceType::kCpu;
+  // Whether the back end has the kernel that the suite tests.
+  bool (*has_kernel)(const logitkit::Backend&) = nullptr;
 
-  bool is_cuda() const { return name == "cuda"; }
-  Device device() const { return is_cuda() ? Device::cuda() : Device{}; }
+  bool is_cpu() const { return type == DeviceType::kCpu; }
+  Device device() const { return {type, 0}; }
   ContextOptions options() const {
-    return {.device = device(), .simd_target = is_cuda() ? "" : name};
+    return {.device = device(), .simd_target = is_cpu() ? name : ""};
   }
   // The one that a context has by default.
   Allocator allocator() const;
@@ -38,18 +42,18 @@ struct Backend {
   }
 };
 
-std::vector<Backend> all_backends();
-// The best SIMD target, and CUDA.
-std::vector<Backend> one_backend_a_device();
+std::vector<Backend> all_backends(decltype(Backend::has_kernel) has_kernel = nullptr);
+// The best SIMD target, and each other device.
+std::vector<Backend> one_backend_a_device(decltype(Backend::has_kernel) has_kernel);
 
 class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:
-  // Skips, saying so, if the build has CUDA and the machine has no GPU.
+  // Skips, saying so, if the machine lacks the device or its back end lacks the suite's kernel.
   void SetUp() override;
 
   Context& context() { return *context_; }
   static Device device() { return GetParam().device(); }
-  static bool on_cuda() { return GetParam().is_cuda(); }
+  static bool on_cuda() { return GetParam().type == DeviceType::kCuda; }
 
   static Tensor empty(const Dims& shape, DType dtype = DType::kFloat32,
                       const Placement& placement = {});
@@ -62,16 +66,19 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
   std::optional<Context> context_;
 };
 
-// Runs every TEST_P of a BackendTest suite on every back end.
-#define LK_ON_EVERY_BACKEND(Suite)                                                           \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(::logitkit::test::all_backends()), \
-                           ::testing::PrintToStringParamName())
+// Runs every TEST_P of a BackendTest suite on every back end that has `kernel`, a member of
+// logitkit::Backend.
+#define LK_ON_EVERY_BACKEND(Suite, kernel) LK_INSTANTIATE(Suite, kernel, all_backends)
 
 // For costly suites about what all SIMD targets share.
-#define LK_ON_EVERY_DEVICE(Suite)                                                         \
-  INSTANTIATE_TEST_SUITE_P(On, Suite,                                                     \
-                           ::testing::ValuesIn(::logitkit::test::one_backend_a_device()), \
-                           ::testing::PrintToStringParamName())
+#define LK_ON_EVERY_DEVICE(Suite, kernel) LK_INSTANTIATE(Suite, kernel, one_backend_a_device)
+
+#define LK_INSTANTIATE(Suite, kernel, list)                                                        \
+  INSTANTIATE_TEST_SUITE_P(                                                                        \
+      On, Suite,                                                                                   \
+      ::testing::ValuesIn(::logitkit::test::list(                                                  \
+          [](const ::logitkit::Backend& backend) { return backend.kernel.function != nullptr; })), \
+      ::testing::PrintToStringParamName())
 
 // The error that `action` throws. If it throws none, the test fails.
 template <class ErrorType, class Action>

@@ -1,10 +1,13 @@
 #include "support/tensor.h"
 
+#include <backend.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "core/layout.h"
@@ -55,6 +58,23 @@ size_t image_size(const std::vector<int64_t>& places, DType dtype) {
   return last + dtype_size(dtype) + kGuardBytes;
 }
 
+// It is opened once and never closed, so that it outlives every tensor.
+logitkit::Backend& backend_of(Device device) {
+  static std::mutex mutex;
+  static auto& opened = *new std::map<DeviceType, std::unique_ptr<logitkit::Backend>>;
+  const std::lock_guard lock(mutex);
+  auto& backend = opened[device.type];
+  if (!backend) backend = open_backend(device);
+  return *backend;
+}
+
+// Tests also queue work on CUDA streams of their own, which the null stream does not wait for.
+void wait_for([[maybe_unused]] Device device) {
+#if LOGITKIT_WITH_CUDA
+  if (device.type == DeviceType::kCuda) cuda::check_status(cudaDeviceSynchronize(), "wait");
+#endif
+}
+
 }  // namespace
 
 Memory::Memory(Device device, size_t bytes) : device_(device), bytes_(bytes) {
@@ -64,9 +84,8 @@ Memory::Memory(Device device, size_t bytes) : device_(device), bytes_(bytes) {
                 -1, 0);
     if (data == MAP_FAILED) throw std::bad_alloc();  // NOLINT(performance-no-int-to-ptr)
   } else {
-#if LOGITKIT_WITH_CUDA
-    cuda::check_status(cudaMalloc(&data, bytes), "allocate a test's tensor");
-#endif
+    data = backend_of(device).allocator().allocate(bytes);
+    if (data == nullptr) throw std::bad_alloc();
   }
   data_ = static_cast<char*>(data);
 }
@@ -76,28 +95,18 @@ Memory::Memory(Memory&& other) noexcept
 
 Memory::~Memory() {
   if (data_ != nullptr && device_ == Device{}) munmap(data_, bytes_);
-#if LOGITKIT_WITH_CUDA
-  if (data_ != nullptr && device_ != Device{}) cudaFree(data_);
-#endif
+  if (data_ != nullptr && device_ != Device{}) backend_of(device_).allocator().deallocate(data_);
 }
 
 void Memory::write(size_t offset, const void* from, size_t bytes) const {
-  if (device_ == Device{}) std::memcpy(data_ + offset, from, bytes);
-#if LOGITKIT_WITH_CUDA
-  if (device_ == Device{}) return;
-  cuda::check_status(cudaDeviceSynchronize(), "wait");
-  cuda::check_status(cudaMemcpy(data_ + offset, from, bytes, cudaMemcpyHostToDevice), "upload");
-  cuda::check_status(cudaDeviceSynchronize(), "wait");
-#endif
+  wait_for(device_);
+  backend_of(device_).upload({data_, static_cast<int64_t>(offset)}, from, bytes, nullptr);
+  wait_for(device_);
 }
 
 void Memory::read(size_t offset, void* to, size_t bytes) const {
-  if (device_ == Device{}) std::memcpy(to, data_ + offset, bytes);
-#if LOGITKIT_WITH_CUDA
-  if (device_ == Device{}) return;
-  cuda::check_status(cudaDeviceSynchronize(), "wait");
-  cuda::check_status(cudaMemcpy(to, data_ + offset, bytes, cudaMemcpyDeviceToHost), "download");
-#endif
+  wait_for(device_);
+  backend_of(device_).download(to, {data_, static_cast<int64_t>(offset)}, bytes, nullptr);
 }
 
 void Memory::fence(size_t offset, size_t bytes, bool fenced) const {
