@@ -131,7 +131,7 @@ lint: crate-library ## Formatters' checks, linters and the type checker
 	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
 	$(with_library) scripts/lint.sh
 
-bench: build ## Time logitkit beside its peers; ARGS="--help" lists the choices
+bench: build .venv/peers-installed ## Time logitkit beside its peers; ARGS="--help" lists the choices
 	$(PYTHON_RUN) benchmarks/run.py $(ARGS)
 
 perplexity: ## distilgpt2's loss on TEXT=file
@@ -162,6 +162,10 @@ tools:
 	@scripts/need.sh python3-venv python3-dev ca-certificates
 	test -d .venv || python3 -m venv .venv
 	.venv/bin/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+.venv/peers-installed: benchmarks/requirements.txt | .venv/installed
+	.venv/bin/pip install --quiet -r $<
 	@touch $@
 
 # nvcc looks for its libraries in lib64, and the wheels call that folder lib.

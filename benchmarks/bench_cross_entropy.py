@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 import logitkit as lk
+import peers
 from harness import (
     DTYPE_NAMES,
     Job,
     Settings,
     Table,
+    best_peer,
     copy_limits,
     fastest,
     ms,
@@ -56,6 +58,7 @@ CPU_ROWS = [
     Row((4096, 16384), F16),
     Row((1024, 32768), variant="soft targets"),
     Row((1024, 49152), variant="smoothing and weights"),
+    Row((1024, 49152), variant="z-loss"),
     Row((1024, 49152), variant="half ignored"),
     Row((4, 257, 49152), variant="[:, :-1]"),
     Row((1024, 2048)),
@@ -80,7 +83,10 @@ GPU_ROWS = [
     Row((1048576, 100)),
     Row((64, 21, 256, 256)),
 ]
+OPTIONS = ["smoothing", "weights", "smoothing and weights", "z-loss", "soft targets", "softcap"]
+_OPTIONS_SHAPE = (1024, 49152)
 _SOFTCAP = 30.0
+_Z_LOSS = 1e-4
 
 
 class Case:
@@ -101,41 +107,38 @@ class Case:
             self.target = torch.randn_like(self.logits).softmax(1)
         elif row.variant == "half ignored":
             self.target[torch.rand(positions, device=device) < 0.5] = -100
-        elif row.variant == "smoothing and weights":
-            self.options = {"weight": torch.rand(classes, device=device), "label_smoothing": 0.1}
-        elif row.variant == "smoothing":
-            self.options = {"label_smoothing": 0.1}
+        if "smoothing" in row.variant:
+            self.options["label_smoothing"] = 0.1
+        if "weights" in row.variant:
+            self.options["weight"] = torch.rand(classes, device=device).to(row.dtype)
+        self.z_loss = _Z_LOSS if row.variant == "z-loss" else 0.0
         self.softcap = _SOFTCAP if row.variant == "softcap" else None
+        self.our_options = {"softcap": self.softcap, "z_loss": self.z_loss, **self.options}
         self.grad = torch.empty_like(self.logits)
 
     def ours(self, logits: Tensor, target: Tensor) -> Tensor:
-        return lk.cross_entropy(logits, target, dim=self.dim, softcap=self.softcap, **self.options)
+        return lk.cross_entropy(logits, target, dim=self.dim, **self.our_options)
 
     def fused(self) -> Tensor:
         return lk.cross_entropy_with_grad(
-            self.logits,
-            self.target,
-            dim=self.dim,
-            out=self.grad,
-            softcap=self.softcap,
-            **self.options,
+            self.logits, self.target, dim=self.dim, out=self.grad, **self.our_options
         )[0]
 
     def pytorch(self, logits: Tensor, target: Tensor) -> Tensor:
         if self.sliced:
             logits, target = logits.flatten(0, 1), target.flatten()
-        return functional.cross_entropy(self.capped(logits), target, **self.options)
+        loss = functional.cross_entropy(self.capped(logits), target, **self.options)
+        return loss + self.z_loss * logits.logsumexp(1).square().mean() if self.z_loss else loss
 
     def capped(self, logits: Tensor) -> Tensor:
         return logits if self.softcap is None else self.softcap * (logits / self.softcap).tanh()
 
     def jobs(self, others: dict[str, Loss]) -> tuple[dict[str, Job], dict[str, Job]]:
         """Each contender's forward call, and the same with backward."""
-        torch.compiler.reset()
         losses = {
             "logitkit": self.ours,
             "eager": self.pytorch,
-            "compiled": torch.compile(self.pytorch, dynamic=False),
+            **peers.compiled(self.pytorch, self.logits.is_cpu),
             **others,
         }
 
@@ -151,8 +154,16 @@ class Case:
             {name: both(loss) for name, loss in losses.items()},
         )
 
-    def checked_error(self) -> str:
-        """The loss's relative error. Stops the benchmark if it or a gradient is wrong."""
+    def onnxruntime(self) -> dict[str, Job]:
+        """Its loss has no gradient, and of the options only weights and ignore_index."""
+        if self.options or self.z_loss or self.target.is_floating_point():
+            return {}
+        node = "y = SoftmaxCrossEntropyLoss <ignore_index = -100> (x, target)"
+        expected = self.ours(self.logits, self.target)
+        return peers.onnxruntime(node, expected, x=self.logits, target=self.target)
+
+    def checked_errors(self) -> tuple[str, str]:
+        """The errors of the loss and of the gradient. Stops the benchmark if either is wrong."""
         options = dict(self.options)
         if "weight" in options:
             options["weight"] = options["weight"].double()
@@ -170,7 +181,7 @@ class Case:
         grads = [self.grad, torch.autograd.grad(losses[1], leaf)[0]]
         tolerance = _TOLERANCES[self.logits.dtype]
         finfo = torch.finfo(self.logits.dtype)
-        exact = 0.0
+        exact = grad_error = 0.0
         step = max(1, _REFERENCE_ELEMENTS // self.logits[0].numel())
         for begin in range(0, len(self.logits), step):
             part = slice(begin, begin + step)
@@ -178,7 +189,10 @@ class Case:
             target = self.target[part].double() if soft else self.target[part]
             share = functional.cross_entropy(
                 self.capped(logits).movedim(self.dim, 1), target, reduction="sum", **options
-            ).div(divisor)
+            )
+            if self.z_loss:
+                share = share + self.z_loss * logits.logsumexp(self.dim).square().sum()
+            share = share / divisor
             exact += share.item()
             if begin == 0 or begin + step >= len(self.logits):
                 (expected,) = torch.autograd.grad(share, logits)
@@ -187,38 +201,43 @@ class Case:
                     torch.testing.assert_close(
                         grad[part].double(), expected, rtol=tolerance, atol=floor
                     )
+                    distance = (grad[part] - expected).abs().max() / expected.abs().max()
+                    grad_error = max(grad_error, float(distance))
         error = max(abs(loss.item() - exact) / exact for loss in losses)
         if not error <= tolerance:
             raise SystemExit(f"cross_entropy is wrong by {error:.1e}")
-        return f"{error:.0e}"
+        return f"{error:.0e}", f"{grad_error:.0e}"
 
 
 def cpu(settings: Settings) -> Iterator[Table]:
-    peers = ["logitkit", "eager", "compiled", "speed-up"]
-    forward = Table("Forward (ms)", ["logits", *peers, "read", "exp", "÷ read", "loss error"])
-    backward = Table("With the gradient (ms)", ["logits", *peers, "fused", "copy", "fused ÷ copy"])
+    race_columns = ["logits", "logitkit", "eager", "fastest peer", "its time", "speed-up"]
+    forward = Table("Forward (ms)", [*race_columns, "read", "exp", "÷ read", "error"])
+    backward = Table(
+        "With the gradient (ms)", [*race_columns, "fused", "copy", "fused ÷ copy", "error"]
+    )
     speedups: dict[str, list[float]] = {forward.title: [], backward.title: []}
 
-    def peer_cells(table: Table, times: dict[str, float]) -> list[str]:
-        peer = min(times["eager"], times["compiled"])
-        speedups[table.title].append(peer / times["logitkit"])
-        return [*(ms(times[name]) for name in peers[:3]), ratio(peer, times["logitkit"])]
+    def race_cells(table: Table, times: dict[str, float], jobs: dict[str, Job]) -> list[str]:
+        ours, peer = times["logitkit"], best_peer(times, jobs.keys() - {"logitkit"})
+        speedups[table.title].append(times[peer] / ours)
+        return [ms(ours), ms(times["eager"]), peer, ms(times[peer]), ratio(times[peer], ours)]
 
     for row in CPU_ROWS:
         if not settings.wants(row.name):
             continue
         case = Case(row, "cpu")
-        error = case.checked_error()
+        loss_error, grad_error = case.checked_errors()
         forward_jobs, backward_jobs = case.jobs({})
+        forward_jobs |= case.onnxruntime()
         times = race({**forward_jobs, **_forward_limits(case)}, settings.repeats)
         limits = ms(times["read"]), ms(times["exp"]), ratio(times["logitkit"], times["read"])
-        forward.add(row.name, *peer_cells(forward, times), *limits, error)
+        forward.add(row.name, *race_cells(forward, times, forward_jobs), *limits, loss_error)
 
         copies = copy_limits(case.dense, torch.empty_like(case.dense))
         times = race({**backward_jobs, "fused": case.fused, **copies}, settings.repeats)
         copy = fastest(times, "copy")
         fused = ms(times["fused"]), ms(copy), ratio(times["fused"], copy)
-        backward.add(row.name, *peer_cells(backward, times), *fused)
+        backward.add(row.name, *race_cells(backward, times, backward_jobs), *fused, grad_error)
 
     for table in forward, backward:
         if table.rows:
@@ -230,8 +249,35 @@ def cpu(settings: Settings) -> Iterator[Table]:
                     " PyTorch maps fresh pages."
                 )
         yield table
+    yield _options(settings)
     if settings.wants("3 × 4"):
         yield _small_call(settings)
+
+
+def _options(settings: Settings) -> Table:
+    table = Table(
+        "Time with an option, over that of the plain loss",
+        ["logits", "forward", "fused", "loss error", "gradient error"],
+        note="Soft targets are a second input, so at the same bandwidth forward takes 2× and the "
+        "fused call 1.5×.",
+    )
+    for dtype in F32, BF16:
+        rows = [Row(_OPTIONS_SHAPE, dtype, option) for option in OPTIONS]
+        rows = [row for row in rows if settings.wants(f"options {row.name}")]
+        if not rows:
+            continue
+        plain = Case(Row(_OPTIONS_SHAPE, dtype), "cpu")
+        for row in rows:
+            case = Case(row, "cpu")
+            errors = case.checked_errors()
+            jobs: dict[str, Job] = {}
+            for name, one in ("plain", plain), ("option", case):
+                jobs[name] = functools.partial(one.ours, one.logits, one.target)
+                jobs[f"{name}, fused"] = one.fused
+            times = race(jobs, settings.repeats)
+            ratios = (ratio(times[f"option{way}"], times[f"plain{way}"]) for way in ("", ", fused"))
+            table.add(row.name, *ratios, *errors)
+    return table
 
 
 def _forward_limits(case: Case) -> dict[str, Job]:
@@ -264,12 +310,12 @@ def _installed_gpu_peers() -> dict[str, Loss]:
         except ImportError:
             return None
 
-    peers: dict[str, Loss] = {}
+    found: dict[str, Loss] = {}
     if liger := load("liger_kernel.transformers", "LigerCrossEntropyLoss"):
-        peers["Liger"] = liger()
+        found["Liger"] = liger()
     if quack := load("quack", "cross_entropy"):
-        peers["quack"] = lambda logits, target: quack(logits, target, reduction="mean")
-    return peers
+        found["quack"] = lambda logits, target: quack(logits, target, reduction="mean")
+    return found
 
 
 def gpu(settings: Settings) -> Iterator[Table]:
@@ -284,7 +330,7 @@ def gpu(settings: Settings) -> Iterator[Table]:
         if not settings.wants(row.name):
             continue
         case = Case(row, "cuda")
-        error = case.checked_error()
+        error, _ = case.checked_errors()
         forward_jobs, backward_jobs = case.jobs(
             others if len(row.shape) == 2 and not row.variant else {}
         )

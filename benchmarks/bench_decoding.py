@@ -11,7 +11,8 @@ from torch import Tensor
 
 import llama_sampler
 import logitkit as lk
-from harness import Job, Settings, Table, beyond_cache, ms, race, ratio, read_limit
+import peers
+from harness import Job, Settings, Table, best_peer, beyond_cache, ms, race, ratio, read_limit
 
 VOCABULARY = 128256
 BATCHES = (1, 64)
@@ -23,6 +24,13 @@ FILTERS: dict[str, dict[str, Any]] = {
 }
 # The deviation of the logits.
 SPREADS = {"": 3.0, ", flat": 0.1, ", peaked": 10.0}
+_ONNX_NODES = {
+    "argmax": "y = ArgMax <axis = -1, keepdims = 0> (x)",
+    f"topk {K}": f"k = Constant <value_ints = [{K}]> () y, indices = TopK (x, k)",
+    "softmax": "y = Softmax (x)",
+    "log_softmax": "y = LogSoftmax (x)",
+    "logsumexp": "axes = Constant <value_ints = [-1]> () y = ReduceLogSumExp <keepdims = 0> (x, axes)",
+}
 
 
 def filtered(logits: Tensor, top_k: int | None = None, top_p: float | None = None) -> Tensor:
@@ -127,7 +135,7 @@ def along_rows(settings: Settings, device: str) -> Table:
         ["operator", "logits", "logitkit", "fastest peer", "its time", "speed-up"]
         + (["of a read"] if on_cpu else [])
         + ["error"],
-        note="The peers are PyTorch, eager and compiled, and for arrays NumPy.",
+        note="An error is the largest relative distance from float64.",
     )
     for label, operator in operators.items():
         for rows in BATCHES if on_cpu else (*BATCHES, 2048):
@@ -143,14 +151,18 @@ def along_rows(settings: Settings, device: str) -> Table:
                 "eager": fed(eager, inputs),
             }
             if not label.startswith("topk"):  # For topk the compiler only calls the eager kernel.
-                torch.compiler.reset()
-                jobs["compiled"] = fed(torch.compile(eager, dynamic=False), inputs)
+                jobs |= {
+                    name: fed(one, inputs) for name, one in peers.compiled(eager, on_cpu).items()
+                }
             if on_cpu:
+                expected = eager(logits)[0] if label.startswith("topk") else eager(logits)
+                jobs |= peers.onnxruntime(_ONNX_NODES[label], expected, x=logits)
+                jobs |= peers.onednn_softmax(logits) if label == "softmax" else {}
                 jobs["read"] = read_limit(logits)
             times = race(jobs, settings.repeats, device)
             ours = times.pop("ours")
             limit = [ratio(ours, times.pop("read"))] if on_cpu else []
-            peer = min(times, key=times.__getitem__)
+            peer = best_peer(times, times)
             against = peer, ms(times[peer]), ratio(times[peer], ours)
             table.add(label, name, ms(ours), *against, *limit, f"{error:.0e}")
             if on_cpu and label == "argmax":

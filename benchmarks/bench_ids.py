@@ -11,9 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import logitkit as lk
+import peers
 from harness import Job, Settings, Table, copy_limits, fastest, ms, race, ratio
 
 Select = Callable[[Tensor, Tensor], Tensor]
+
+_FORWARD_PEERS = ("eager", "compiled", "NumPy", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -21,25 +24,32 @@ class Operator:
     ours: Select
     torch: Select
     numpy: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    onnx: str  # Computes `y` from `table` and `ids`.
 
 
 EMBEDDING = Operator(
     lambda table, ids: lk.embedding(ids, table),
     lambda table, ids: F.embedding(ids, table),
     lambda table, ids: table.take(ids, 0),
+    "y = Gather (table, ids)",
 )
 INDEX_SELECT = Operator(
     lambda table, ids: lk.index_select(table, 1, ids),
     lambda table, ids: table.index_select(1, ids),
     lambda table, ids: table.take(ids, 1),
+    "y = Gather <axis = 1> (table, ids)",
 )
 GATHER = Operator(
     lambda table, ids: lk.gather(table, 1, ids),
     lambda table, ids: table.gather(1, ids),
     lambda table, ids: np.take_along_axis(table, ids, 1),
+    "y = GatherElements <axis = 1> (table, ids)",
 )
-INDEX = Operator(lk.index, lambda table, key: table[key], lambda table, key: table[key])
-MASKED_SELECT = Operator(lk.masked_select, torch.masked_select, lambda table, mask: table[mask])
+_COMPRESS = "y = Compress <axis = 0> (table, ids)"
+INDEX = Operator(lk.index, lambda table, key: table[key], lambda table, key: table[key], _COMPRESS)
+MASKED_SELECT = Operator(
+    lk.masked_select, torch.masked_select, lambda table, mask: table[mask], _COMPRESS
+)
 
 
 @dataclass(frozen=True)
@@ -123,9 +133,9 @@ def gpu(settings: Settings) -> Iterator[Table]:
 def _tables(settings: Settings, device: str) -> Iterator[Table]:
     forward = Table(
         "Ids and masks, forward (ms)",
-        ("job", "logitkit", "eager", "compiled", "NumPy", "copy", "peer ÷ ours", "ours ÷ copy"),
+        ("job", "logitkit", *_FORWARD_PEERS, "copy", "peer ÷ ours", "ours ÷ copy"),
         note="Results equal PyTorch's bit for bit. *copy* moves as many bytes as the result has, "
-        "in order, into existing memory. All others allocate their result.",
+        "in order, into existing memory. onnxruntime also writes into existing memory.",
     )
     backward = Table(
         "Ids and masks, with backward (ms)",
@@ -169,10 +179,11 @@ def _forward(
             ids.numpy(),
         )
         jobs["NumPy"] = lambda: row.operator.numpy(*arrays)
+        jobs |= peers.onnxruntime(row.operator.onnx, expected, table=table, ids=ids)
         jobs |= copy_limits(expected, out)
     times = race(jobs, settings.repeats, table.device.type)
     copy = fastest(times, "copy")
-    cells = _cells(times, ("eager", "compiled", "NumPy"))
+    cells = _cells(times, _FORWARD_PEERS)
     return [*cells[:-1], ms(copy), cells[-1], ratio(times["logitkit"], copy)]
 
 
@@ -198,8 +209,8 @@ def _backward(
     return [*_cells(times, ("eager", "compiled")), *(f"{error:.0e}" for error in errors)]
 
 
-def _cells(times: dict[str, float], peers: tuple[str, ...]) -> list[str]:
+def _cells(times: dict[str, float], names: tuple[str, ...]) -> list[str]:
     """Our time, each peer's, and the fastest peer's over ours."""
-    best = min(times[name] for name in peers if name in times)
-    shown = [ms(times[name]) if name in times else "" for name in ("logitkit", *peers)]
+    best = min(times[name] for name in names if name in times)
+    shown = [ms(times[name]) if name in times else "" for name in ("logitkit", *names)]
     return [*shown, ratio(best, times["logitkit"])]

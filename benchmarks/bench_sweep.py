@@ -68,33 +68,40 @@ def shapes(operator: Operator) -> Iterator[Shape]:
 
 
 def sweep(settings: Settings) -> Iterator[Table]:
-    columns = ["operator", "cases", "slower", "median", "lowest", "at"]
-    large = Table(f"Speed-up over eager PyTorch, from {FEWEST_ELEMENTS:,} elements", columns)
-    small = Table("The same below that size, where the call from Python counts", columns)
-    every = Table("Each case (ms)", ["operator", "input", "logitkit", "eager", "speed-up"])
+    """Prints each slower case, or with --only each case. The manual gets only the summary."""
+    every = Table(
+        "Each case (ms)" if settings.only else "The slower cases (ms)",
+        ["operator", "input", "logitkit", "eager", "speed-up"],
+        for_manual=False,
+    )
+    large, small = f"from {FEWEST_ELEMENTS:,} elements", "below that"
+    found: dict[str, dict[str, float]] = {large: {}, small: {}}
     for name, operator in OPERATORS.items():
-        found: dict[str, dict[Shape, float]] = {large.title: {}, small.title: {}}
         for shape in shapes(operator):
             if not settings.wants(f"{name}, {shape}"):
                 continue
             ours, eager = race(operator.checked_jobs(shape.logits()), settings.repeats).values()
-            table = large if shape.rows * shape.width >= FEWEST_ELEMENTS else small
-            found[table.title][shape] = eager / ours
-            every.add(name, str(shape), ms(ours), ms(eager), ratio(eager, ours))
-        for table in large, small:
-            if speedups := found[table.title]:
-                table.add(name, *_summary(speedups))
-    yield from [every] if settings.only else [large, small]
+            size = large if shape.rows * shape.width >= FEWEST_ELEMENTS else small
+            found[size][f"{name}, {shape}"] = eager / ours
+            if settings.only or ours > eager:
+                every.add(name, str(shape), ms(ours), ms(eager), ratio(eager, ours))
+    summary = Table(
+        "Speed-up over eager PyTorch", ["size", "cases", "slower", "median", "lowest", "at"]
+    )
+    for size, speedups in found.items():
+        if speedups:
+            summary.add(size, *_summary(speedups))
+    yield from [every, summary]
 
 
-def _summary(speedups: dict[Shape, float]) -> list[str]:
+def _summary(speedups: dict[str, float]) -> list[str]:
     worst = min(speedups, key=speedups.__getitem__)
     return [
         str(len(speedups)),
         str(sum(speedup < 1 for speedup in speedups.values())),
         ratio(statistics.median(speedups.values()), 1),
         ratio(speedups[worst], 1),
-        str(worst),
+        worst,
     ]
 
 
@@ -135,8 +142,9 @@ def awkward(settings: Settings) -> Table:
     table = Table(
         "Time on awkward logits, over that on random ones",
         ["operator", "input", *AWKWARD],
-        note="Below its row's maximum by 95, a logit's exponential is subnormal. By 80, its "
-        "gradient is.",
+        note="A logit 95 below its row's maximum has a subnormal exponential, and one 80 below "
+        "has a subnormal gradient.",
+        for_manual=False,
     )
     for name in ON_AWKWARD:
         for shape in Shape(32768, 16), Shape(4096, 256), Shape(16, 128256):
@@ -154,6 +162,7 @@ def growth(settings: Settings) -> Table:
     table = Table(
         "Time for ten times the input, over that for 256 × 49152 f32",
         ["operator", "ms", "ten times the rows", "ten times the width"],
+        for_manual=False,
     )
     sizes = Shape(256, 49152), Shape(2560, 49152), Shape(256, 491520)
     names = [name for name, one in OPERATORS.items() if not one.is_option]

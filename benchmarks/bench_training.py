@@ -1,4 +1,4 @@
-"""The fused head beside PyTorch, TRL and its own matrix products, and log-probabilities."""
+"""The fused head beside PyTorch, TRL and its own matmuls, and log-probabilities."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 # A call takes seconds on a CPU.
 _MOST_CPU_REPEATS = 3
-# Where torch has no fast bfloat16 products, its peers would take minutes a call at the full size.
+# Where torch has no fast bfloat16 matmuls, its peers would take minutes a call at the full size.
 _EMULATED_TOKENS = 64
 
 
@@ -61,8 +61,8 @@ class Head:
         operands = self.input, self.weight
         return lambda: torch.autograd.grad(loss(*operands, labels), operands)
 
-    def products(self, dtype: torch.dtype) -> Job:
-        """The three products, each in one call, into memory that exists."""
+    def matmuls(self, dtype: torch.dtype) -> Job:
+        """The three matmuls, each in one call, into memory that exists."""
         x, w = self.input.detach().to(dtype), self.weight.detach().to(dtype)
         logits, x_grad, w_grad = x.new_empty(len(x), len(w)), x.clone(), w.clone()
 
@@ -106,7 +106,7 @@ def _slow_race(jobs: dict[str, Job], repeats: int) -> dict[str, float]:
 
 def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) -> Table:
     peers = _peers()
-    columns = ["logitkit", "products", *peers, "÷ products", "best peer ÷", "half ignored", "error"]
+    columns = ["logitkit", "matmuls", *peers, "÷ matmuls", "best peer ÷", "half ignored", "error"]
     table = Table("linear_cross_entropy with backward (ms)", ["head", *columns])
 
     def add_row(shape: tuple[int, int, int], dtype: torch.dtype, with_peers: bool) -> None:
@@ -118,7 +118,7 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
         half = head.target.masked_fill(torch.randperm(shape[0], device=device) % 2 == 0, -100)
         jobs = {
             "ours": head.step(lk.linear_cross_entropy),
-            "products": head.products(dtype if is_native(dtype) else torch.float32),
+            "matmuls": head.matmuls(dtype if is_native(dtype) else torch.float32),
             "half": head.step(lk.linear_cross_entropy, half),
         }
         if with_peers:
@@ -130,9 +130,9 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
         table.add(
             name,
             ms(times["ours"]),
-            ms(times["products"]),
+            ms(times["matmuls"]),
             *(ms(times[f"peer {peer}"]) if with_peers else "–" for peer in peers),
-            ratio(times["ours"], times["products"]),
+            ratio(times["ours"], times["matmuls"]),
             ratio(fastest(times, "peer"), times["ours"]) if with_peers else "–",
             ratio(times["half"], times["ours"]),
             error,
@@ -147,7 +147,7 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
             add_row((_EMULATED_TOKENS, *shape[1:]), dtype, with_peers=True)
             table.note = (
                 "This processor has no bfloat16 instructions. The limit of those rows is the "
-                "float32 products, and the peers, which emulate them, are timed on few tokens."
+                "float32 matmuls, and the peers, which emulate them, are timed on few tokens."
             )
     return table
 

@@ -40,9 +40,14 @@ class Table(NamedTuple):
 
 
 _TORCH = {"eager": "PyTorch", "compiled": "torch.compile"}
-_PEER_NAMES = {**_TORCH, "NumPy": "NumPy"}
+_PEER_NAMES = {
+    **_TORCH,
+    "compiled, u20": "torch.compile",
+    "NumPy": "NumPy",
+    "onnxruntime": "onnxruntime",
+}
 _HEADS = {"unfused": "PyTorch", "PyTorch chunked": "torch, chunked", "TRL chunked": "TRL"}
-# That table names each row's peer in another column.
+# These tables name each row's peer in the column "fastest peer".
 _NAMED_BY_THE_ROW = {"its time": ""}
 _FORWARD, _BACKWARD = "Forward (ms)", "With the gradient (ms)"
 _IDS, _IDS_BACKWARD = "Ids and masks, forward (ms)", "Ids and masks, with backward (ms)"
@@ -64,10 +69,15 @@ def _sampling(label: str, filters: str) -> Pick:
 # Each family's usual case, and the cases where the gain is smallest.
 GROUPS = {
     "Cross-entropy": [
-        Pick("2048 × 49152", _FORWARD, ("2048 × 49152 f32",), _TORCH),
-        Pick("2048 × 49152, with backward", _BACKWARD, ("2048 × 49152 f32",), _TORCH),
-        Pick("1024 × 128256 bf16", _FORWARD, ("1024 × 128256 bf16",), _TORCH),
-        Pick("soft targets, with backward", _BACKWARD, ("1024 × 32768 f32, soft targets",), _TORCH),
+        Pick("2048 × 49152", _FORWARD, ("2048 × 49152 f32",), _NAMED_BY_THE_ROW),
+        Pick("2048 × 49152, with backward", _BACKWARD, ("2048 × 49152 f32",), _NAMED_BY_THE_ROW),
+        Pick("1024 × 128256 bf16", _FORWARD, ("1024 × 128256 bf16",), _NAMED_BY_THE_ROW),
+        Pick(
+            "soft targets, with backward",
+            _BACKWARD,
+            ("1024 × 32768 f32, soft targets",),
+            _NAMED_BY_THE_ROW,
+        ),
         Pick(
             "fused head, with backward",
             "linear_cross_entropy with backward (ms)",

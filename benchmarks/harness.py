@@ -7,7 +7,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +49,7 @@ class Table:
     columns: Sequence[str]
     rows: list[Sequence[str]] = field(default_factory=list)
     note: str = ""
+    for_manual: bool = True  # If not, the table is printed, and --update leaves it out.
 
     def add(self, *cells: str) -> None:
         self.rows.append(cells)
@@ -115,6 +116,10 @@ def copy_limits(source: Tensor, out: Tensor) -> dict[str, Job]:
         "copy by torch": lambda: out.copy_(source),
         "copy past the cache": lambda: native().stream_bytes(*arguments),
     }
+
+
+def best_peer(times: Mapping[str, float], peers: Iterable[str]) -> str:
+    return min(peers, key=times.__getitem__)
 
 
 def fastest(times: Mapping[str, float], prefix: str) -> float:

@@ -74,19 +74,22 @@ def main() -> None:
         torch.manual_seed(0)
         run = module.gpu if arguments.device == "cuda" else module.cpu
         section = ""
-        for text in section_of(f"{arguments.device} {family}", machine, run(settings)):
-            section += text
+        for text, for_manual in section_of(f"{arguments.device} {family}", machine, run(settings)):
+            section += text if for_manual else ""
             if not arguments.compile_only:
                 print(text, end="", flush=True)
         if arguments.update:
             update_page(arguments.update, section)
 
 
-def section_of(name: str, machine: str, tables: Iterator[Table]) -> Iterator[str]:
-    """Yields each table as soon as it is measured, between the markers that the page has too."""
-    yield f"<!-- {name} -->\n{machine}\n\n"
-    yield from (f"{table.markdown()}\n" for table in tables if table.rows)
-    yield f"<!-- end of {name} -->\n"
+def section_of(name: str, machine: str, tables: Iterator[Table]) -> Iterator[tuple[str, bool]]:
+    """Yields each table as soon as it is measured, and whether it belongs in the manual.
+
+    The tables stand between the markers that the manual's page has too.
+    """
+    yield f"<!-- {name} -->\n{machine}\n\n", True
+    yield from ((f"{table.markdown()}\n", table.for_manual) for table in tables if table.rows)
+    yield f"<!-- end of {name} -->\n", True
 
 
 def update_page(page: Path, output: str) -> None:

@@ -129,8 +129,9 @@ def test_the_chart_is_that_of_the_benchmarks_page(chart):
 def test_a_bar_runs_from_level_to_the_ratio_with_the_fastest_peer(chart):
     page = (
         "<!-- cpu loss -->\nA & B\n\n### Forward (ms)\n\n"
-        "| logits | logitkit | eager | compiled |\n| --- | --- | --- | --- |\n"
-        "| 2048 × 49152 f32 | 2 | 50 | 8 |\n| 1024 × 128256 bf16 | 4 | 1 |  |\n\n<!-- end of -->"
+        "| logits | logitkit | fastest peer | its time |\n| --- | --- | --- | --- |\n"
+        "| 2048 × 49152 f32 | 2 | compiled | 8 |\n| 1024 × 128256 bf16 | 4 | eager | 1 |\n\n"
+        "<!-- end of -->"
     )
     svg = ElementTree.fromstring(chart["draw"](page))
     assert {"4.0×", "torch.compile", "0.25×", "PyTorch", "A & B"} <= set(svg.itertext())
