@@ -13,8 +13,10 @@ BELOW = {
     "src/core": ["core/"],
     "src/problems": ["core/", "problems/"],
     "src/rules": ["core/", "problems/", "rules/"],
-    "src/backends/cpu": ["core/", "problems/", "rules/", "backend.h", "backends/cpu/"],
-    "src/backends/cuda": ["core/", "problems/", "rules/", "backend.h", "backends/cuda/"],
+    **{
+        f"src/backends/{name}": ["core/", "problems/", "rules/", "backend.h", f"backends/{name}/"]
+        for name in sorted(file.parent.name for file in ROOT.glob("src/backends/*/backend.*"))
+    },
     "src/ops": ["core/", "problems/", "rules/", "backend.h", "ops/"],
 }
 

@@ -1,1 +1,1 @@
-"""The `logitkit` command: a module for each of its commands, over one that reads files."""
+"""The `logitkit` command: one module for each subcommand, and those that read their files."""

@@ -125,7 +125,7 @@ def _table_name(shapes: dict[str, list[int]], flags: argparse.Namespace) -> str:
 
 
 def _tokens(folder: Path, names: set[str]) -> dict[int, str]:
-    """Every token by its id; nothing if the folder lacks the vocabulary proper."""
+    """Every token by its id, or nothing if the folder has only added tokens and no vocabulary."""
     if "tokenizer.json" in names:
         tokens = _tokens_of(folder / "tokenizer.json", _of_fast_tokenizer)
     elif "vocab.json" in names:

@@ -135,7 +135,7 @@ def _read_npy(path: Path) -> NumpyArray:
     with path.open("rb") as file:
         _check_npy_header(file, path.stat().st_size)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About headers that Python 2 wrote.
+        warnings.simplefilter("ignore")  # NumPy warns about headers that Python 2 wrote.
         return _with_bfloat16(np.asarray(np.load(path, mmap_mode="r", allow_pickle=False)))
 
 
@@ -171,7 +171,7 @@ def _with_bfloat16(array: NumpyArray) -> NumpyArray:
 
 
 def _open_safetensors(path: Path) -> Any:
-    path.open("rb").close()  # safetensors words a missing file or a folder less clearly.
+    path.open("rb").close()  # This gives a clearer error than safetensors for a missing file.
     return safetensors.safe_open(path, framework="numpy")
 
 

@@ -8,7 +8,7 @@ from logitkit._runtime import info
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def run(flags: argparse.Namespace) -> Report:

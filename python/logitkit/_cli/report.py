@@ -23,7 +23,7 @@ def as_json(facts: dict[str, Any]) -> str:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. A row's last cell takes no part in that, so it may be long."""
+    """Aligned columns. A row's last cell does not count towards the widths, so it may be long."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [
         max((len(row[column]) for row in cells if column < len(row) - 1), default=0)
