@@ -447,7 +447,7 @@ TEST_P(Ids, GradientRowsMayLieFarApart) {
 
 #if LOGITKIT_WITH_CUDA
 class IdsInGraphs : public Ids {};
-INSTANTIATE_TEST_SUITE_P(On, IdsInGraphs, ::testing::Values(Backend{"cuda"}),
+INSTANTIATE_TEST_SUITE_P(On, IdsInGraphs, ::testing::Values(Backend{"cuda", DeviceType::kCuda}),
                          ::testing::PrintToStringParamName());
 
 TEST_P(IdsInGraphs, LookupsReplayAndMasksAreRefused) {

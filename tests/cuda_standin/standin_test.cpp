@@ -44,10 +44,9 @@ std::vector<int64_t> run(void (*kernel)(Args), int64_t first, bool sound, int bl
   Tensor in(Device::cuda(), DType::kInt32, {kThreads});
   Tensor out(Device::cuda(), DType::kInt32, {kThreads});
   in.set_integers(values);
-  cuda::launch(runtime_of(context), kernel,
-               {1, blocks, kThreads / blocks, kThreads * sizeof(int32_t)},
-               {static_cast<const int32_t*>(in.input().data),
-                static_cast<int32_t*>(out.output().data), sound});
+  cuda::launch(
+      runtime_of(context), kernel, {1, blocks, kThreads / blocks, kThreads * sizeof(int32_t)},
+      {memory_of(in.input()).as<const int32_t>(), memory_of(out.output()).as<int32_t>(), sound});
   return out.integers();
 }
 

@@ -39,7 +39,7 @@ void BackendTest::SetUp() {
     GTEST_SKIP() << "this machine has no " << backend << " device";
   }
   context_.emplace(backend.options());
-  if (!backend.has_kernel(*runtime_of(*context_).backend)) {
+  if (backend.has_kernel != nullptr && !backend.has_kernel(*runtime_of(*context_).backend)) {
     GTEST_SKIP() << backend << " lacks this suite's kernel";
   }
 }
