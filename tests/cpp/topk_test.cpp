@@ -69,6 +69,24 @@ TEST_P(Topk, LongRandomRowsMatchASort) {
   }
 }
 
+TEST_P(Topk, ThreadsThatShareOneRowGiveTheSameResult) {
+  if (on_cuda()) GTEST_SKIP() << "a GPU shares shorter rows, which the case above covers";
+  constexpr int64_t kSize = 400003;
+  std::vector<double> given = Random(5).normals(kSize, 3);
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    const Tensor row = floats(given, {kSize}, dtype);
+    const std::vector<int64_t> order = oracle::ranking(row.values());
+    for (const int threads : {1, 3}) {
+      context().set_num_threads(threads);
+      Tensor values = empty({50}, dtype);
+      Tensor indices = empty({50}, DType::kInt64);
+      topk(context(), row, 50, values, indices);
+      EXPECT_EQ(indices.integers(), std::vector(order.begin(), order.begin() + 50));
+    }
+    given[kSize - 2] = kNaN;
+  }
+}
+
 TEST_P(Topk, KMustBeWithinTheAxis) {
   EXPECT_THAT(indices_of({1, 2}, 0), ElementsAre());
   EXPECT_THAT(message_of<ValueError>([&] {

@@ -55,6 +55,8 @@ HWY_INLINE void to_unrounded_weights(Vec<float> (&logits)[kCount], const Weigher
 // Sums the weights of up to kMostAtOnce logits. A 40-bit weight is rounded to an integer in two
 // halves of 20 bits. Adding 1.5 * 2^n to a float leaves such a half in its low mantissa bits.
 inline constexpr int64_t kMostAtOnce = 1024;
+// Padding fewer logits than this to four vectors takes longer than weighing them as scalars.
+inline constexpr int64_t kMostWeighedSingly = 6;
 
 template <bool kFilters>
 HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Weigher weigher,
@@ -62,6 +64,13 @@ HWY_NOINLINE uint64_t block_weight(const float* logits, int64_t count, const Wei
   constexpr int64_t kN = kLanes<float>;
   constexpr float kHighRounder = 0x1.8p43F;
   constexpr float kLowRounder = 0x1.8p23F;
+  if (count <= kMostWeighedSingly) {
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      sum += !kFilters || logits[i] >= floor ? weigher(logits[i]) : 0;
+    }
+    return sum;
+  }
   auto highs = splat(0U);
   auto lows = splat(0U);
   const auto add = [&](const float* from) HWY_ATTR __attribute__((always_inline)) {

@@ -91,6 +91,7 @@ class RowSampler {
 
     RowFault fault = row.max < infinity<float>() ? bad_setting : describe_unfit(row);
     if (!fault.found() && (problem.has_allowed || problem.has_lists())) {
+      row.convert_all();
       if (problem.has_allowed) ban_tokens(row_list(problem, kAllowed, index), copy_, row.count);
       edit_logits(OneThread(), problem, index, settings.penalties, copy_, marks_);
       row = Row::of(copy_, row.count, k, maxima_);
@@ -112,7 +113,8 @@ class RowSampler {
  private:
   using Row = ScannedRow<float>;
 
-  static HWY_NOINLINE RowFault describe_unfit(const Row& row) {
+  static HWY_NOINLINE RowFault describe_unfit(Row& row) {
+    row.convert_all();
     const bool is_nan = std::isnan(row.max);
     return {is_nan ? SampleStatus::kNaN : SampleStatus::kInfinity, kSampleLogits,
             find_first(row.values, row.count, row.max),
@@ -163,20 +165,18 @@ class RowSampler {
   }
 
   // Returns the token, or writes the probabilities.
-  int64_t draw(int64_t index, const Row& whole, const RowSettings& settings) {
+  int64_t draw(int64_t index, Row& whole, const RowSettings& settings) {
     // A shortlist keeps the row's order, so the same steps give the same token on either.
-    Row row = whole;
-    const int64_t* indices = nullptr;
+    const bool has_top_k = settings.top_k < whole.count;
+    const auto list =
+        has_top_k ? selector_.shortlist(whole, settings.top_k, -FLT_MAX) : std::nullopt;
+    if (!list || problem_->probs.data != nullptr) whole.convert_all();
+    const Row row = list ? Row::of(list->values, list->count, list->count, maxima_) : whole;
+    const int64_t* const indices = list ? list->indices : nullptr;
     Cut cut = Cut::none();
-    if (settings.top_k < whole.count) {
-      if (const auto list = selector_.shortlist(whole, settings.top_k, -FLT_MAX)) {
-        row = Row::of(list->values, list->count, list->count, maxima_);
-        indices = list->indices;
-      }
-      if (settings.top_k <= row.count) {
-        const auto found = selector_.kth_largest(row.values, row.count, settings.top_k);
-        if (found.value > cut.logit) cut = cut_at(row, found.value, found.missing);
-      }
+    if (has_top_k && settings.top_k <= row.count) {
+      const auto found = selector_.kth_largest(row.values, row.count, settings.top_k);
+      if (found.value > cut.logit) cut = cut_at(row, found.value, found.missing);
     }
     Weigher weigher = Weigher::of(row.max, settings.temperature);
     if (settings.top_p < 1) cut = nucleus(row, weigher, cut, settings.top_p);

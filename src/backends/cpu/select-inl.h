@@ -11,6 +11,7 @@
 #include <bit>
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "backends/cpu/simd/blocks-inl.h"
 #include "backends/cpu/simd/float_mode.h"
@@ -153,46 +154,49 @@ HWY_INLINE void for_each_block(Executor* threads, int64_t blocks, int64_t cost, 
   });
 }
 
-// A dense row and the maximum of each of its blocks, which lets later passes skip most blocks.
+// A row and the maximum of each of its blocks, which lets later passes skip most blocks. They read
+// `values`, so a row that is not a dense array of Real is converted, but only in the blocks that
+// `convert` is asked for.
 template <class Real>
 struct ScannedRow {
   // With smaller blocks the maxima cost more than they save. With larger ones too few are skipped.
   static constexpr int64_t kSmallestBlock = 32;
   static constexpr int64_t kLargestBlock = 256;
-  // A row is converted in pieces that are still in the L1 cache when they are scanned.
-  static constexpr int64_t kConvertedAtOnce = 16 * kLargestBlock;
   // The scan covers this many elements in one unit of the executor's cost.
-  static constexpr int64_t kScannedPerCost = 1;
+  static constexpr int64_t kScannedPerCost = 4;
 
   const Real* values;
   int64_t count;
   int64_t block;
   const Real* maxima;
   Real max;  // NaN if any element is NaN.
+  InStrip source;
+  Real* unconverted;  // `values`, until every block has been converted into it. Then null.
 
   // Scans a row for a search of its `k` largest elements. `maxima` has room for most_blocks(count)
-  // numbers. If `copy` is given, the row is converted into it; otherwise it must be a dense array
-  // of Real. If `threads` is given, they share the blocks.
-  static HWY_NOINLINE ScannedRow of(const InStrip& from, int64_t count, int64_t k, Real* maxima,
+  // numbers. `copy` has room for the row, and may be null for a dense array of Real. If `threads`
+  // is given, they share the blocks.
+  static HWY_NOINLINE ScannedRow of(InStrip from, int64_t count, int64_t k, Real* maxima,
                                     Real* copy = nullptr, Executor* threads = nullptr) {
+    if (from.stride != 1 || real_dtype(from.dtype) != dtype_of<Real>()) {
+      copy_to_buffer(from, count, copy);
+      from = {std::exchange(copy, nullptr), dtype_of<Real>(), 0, 1};
+    }
     // About 4k blocks make the k-th largest block maximum a tight lower bound.
     const auto fitting = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(count / k / 4)));
     const int64_t block = 2 * k * kSmallestBlock > count
                               ? kLargestBlock
                               : std::clamp(fitting, kSmallestBlock, kLargestBlock);
-    ScannedRow row{copy != nullptr ? copy : from.as<Real>(), count, block, maxima, 0};
-    for_each_block(
-        threads, row.blocks(), block / kScannedPerCost, [&](int64_t first, int64_t last) HWY_ATTR {
-          for (int64_t b = first; b < last; ++b) {
-            const int64_t begin = b * block;
-            if (copy != nullptr && (b - first) * block % kConvertedAtOnce == 0) {
-              const int64_t left = row.end_of(last - 1) - begin;
-              copy_to_buffer(from.from(begin), std::min(kConvertedAtOnce, left), copy + begin);
-            }
-            maxima[b] = block_extreme<true>(row.values + begin, row.end_of(b) - begin);
-          }
-        });
-    row.max = block_extreme<true>(maxima, row.blocks());
+    ScannedRow row{copy != nullptr ? copy : from.as<Real>(), count, block, maxima, 0, from, copy};
+    const auto scan = [&](int64_t first, int64_t last) HWY_ATTR {
+      visit_stored_as<Real>(from.dtype, [&]<class T>(T /*type*/) HWY_ATTR {
+        for (int64_t b = first; b < last; ++b) {
+          maxima[b] = block_extreme<true>(from.as<T>() + b * block, row.end_of(b) - b * block);
+        }
+      });
+    };
+    for_each_block(threads, row.blocks(), block / kScannedPerCost, scan);
+    row.max = count <= block ? maxima[0] : block_extreme<true>(maxima, row.blocks());
     return row;
   }
 
@@ -200,13 +204,27 @@ struct ScannedRow {
     return of(InStrip{values, dtype_of<Real>(), 0, 1}, count, k, maxima);
   }
 
+  // Makes `values` valid in every block whose maximum is at least `floor`.
+  HWY_INLINE void convert(Real floor) const {
+    if (unconverted == nullptr) return;
+    for_each_at_least(maxima, 0, blocks(), floor, [&](int64_t b) HWY_ATTR {
+      copy_to_buffer(source.from(b * block), end_of(b) - b * block, unconverted + b * block);
+      return true;
+    });
+  }
+
+  HWY_INLINE void convert_all() {
+    if (unconverted != nullptr) copy_to_buffer(source, count, std::exchange(unconverted, nullptr));
+  }
+
   static int64_t most_blocks(int64_t count) { return ceil_div(count, kSmallestBlock); }
   int64_t blocks() const { return ceil_div(count, block); }
   int64_t end_of(int64_t b) const { return std::min(count, (b + 1) * block); }
 
   HWY_INLINE int64_t first_max() const {
-    const int64_t begin = find_first(maxima, blocks(), max) * block;
-    return begin + find_first(values + begin, count - begin, max);
+    const int64_t b = find_first(maxima, blocks(), max);
+    convert(max);
+    return b * block + find_first(values + b * block, end_of(b) - b * block, max);
   }
 
   // Like for_each_at_least on elements [begin, count), but skips blocks that lie below `floor`.
@@ -283,15 +301,17 @@ class Selector {
 
   // Lists the elements that are >= `lowest` and >= the k-th largest block maximum, which is a lower
   // bound on the row's k-th largest element. Returns nothing if that list would be long.
-  HWY_NOINLINE std::optional<Shortlist<Real>> shortlist(const ScannedRow<Real>& row, int64_t k,
+  HWY_NOINLINE std::optional<Shortlist<Real>> shortlist(ScannedRow<Real>& row, int64_t k,
                                                         Real lowest) {
     if (row.blocks() < k) return {};
     Real floor = std::max(kth_largest(row.maxima, row.blocks(), k).value, lowest);
+    row.convert(floor);
     if (const auto list = list_from(row, k, floor, std::min(kUsualPerPick * k, capacity_))) {
       return list;
     }
     // The list overflowed, so the largest elements lie in few blocks, as in a sorted row. The k-th
     // largest of the 2k elements around the maximum is then a better lower bound.
+    row.convert_all();
     const int64_t width = std::min(2 * k, row.count);
     const int64_t first = std::clamp<int64_t>(row.first_max() - k, 0, row.count - width);
     floor = std::max(floor, kth_largest(row.values + first, width, k).value);

@@ -69,11 +69,12 @@ class RowRanker {
 
   HWY_NOINLINE Shortlist<Real> pick_from_long_row(const InStrip& input, int64_t count, int64_t k) {
     Real* const copy = input.is_dense<Real>() ? nullptr : copy_;
-    const auto row = ScannedRow<Real>::of(input, count, k, maxima_, copy, idle_threads_);
-    const Real* const values = row.values;
-    if (std::isnan(row.max)) return pick_with_nan(values, count, k);
-    const Shortlist<Real> list = selector_.shortlist(row, k, -infinity<Real>())
-                                     .value_or(Shortlist<Real>{values, nullptr, count});
+    auto row = ScannedRow<Real>::of(input, count, k, maxima_, copy, idle_threads_);
+    const auto found =
+        std::isnan(row.max) ? std::nullopt : selector_.shortlist(row, k, -infinity<Real>());
+    if (!found) row.convert_all();
+    if (std::isnan(row.max)) return pick_with_nan(row.values, count, k);
+    const Shortlist<Real> list = found.value_or(Shortlist<Real>{row.values, nullptr, count});
     if (list.count <= std::max(2 * k, kLongestRankedRow)) return list;
     return pick_down_to(list, selector_.kth_largest(list.values, list.count, k), k, 0);
   }

@@ -24,12 +24,13 @@ constexpr int64_t kShortestFetchedLine = 1024;
 // The number of lookups between two bursts of prefetches.
 constexpr int64_t kFetchedIds = 32;
 
-// For contiguous ids, table lines and results. Returns false at the first id outside [0, size).
+// For contiguous ids and results. Returns false at the first id outside [0, size).
 template <int64_t kBytes, class Ids>
 __attribute__((noinline)) bool copy_dense(const LookupProblem& problem, const Ids ids,
                                           const Rectangle<4>& items) {
   const auto size = static_cast<uint64_t>(problem.axis.size());
   const int64_t length = items.length;
+  const int64_t place_step = problem.axis.places.inner_stride(0);
   for (int64_t row = 0; row < items.rows; ++row) {
     const int64_t first_id = items.offset(kIds, row, 0);
     const char* const line = problem.table + items.offset(kTable, row, 0);
@@ -38,7 +39,7 @@ __attribute__((noinline)) bool copy_dense(const LookupProblem& problem, const Id
     for (int64_t i = 0; i < length; ++i) {
       const auto place = static_cast<uint64_t>(ids[first_id + i]);
       if (place >= size) return false;
-      std::memcpy(out + i * kBytes, line + place * kBytes, kBytes);
+      std::memcpy(out + i * kBytes, line + static_cast<int64_t>(place) * place_step, kBytes);
     }
   }
   return true;
@@ -123,9 +124,8 @@ void copy_rectangle(const LookupProblem& problem, const Rectangle<4>& items) {
   visit_ids(axis.ids, axis.dtype, [&](auto ids) {
     visit_element_size(problem.item_bytes, [&](auto bytes) {
       constexpr int64_t kBytes = decltype(bytes)::value;
-      if (items.along[kTable] == 0 && items.along[kIds] == 1 && items.along[kResult] == kBytes &&
-          axis.places.inner_stride(0) == kBytes) {
-        const int64_t line_bytes = axis.size() * kBytes;
+      if (items.along[kTable] == 0 && items.along[kIds] == 1 && items.along[kResult] == kBytes) {
+        const int64_t line_bytes = axis.size() * axis.places.inner_stride(0);
         const int64_t pace = ceil_div(line_bytes, problem.items.inner_size());
         const bool fetches =
             problem.items.rank > 1 && pace <= kLineBytes && line_bytes >= kShortestFetchedLine;

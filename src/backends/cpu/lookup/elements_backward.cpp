@@ -56,7 +56,10 @@ class LineAdder {
     const bool columns = lines_are_columns(problem);
     tile_ = columns ? std::max(kColumnsInTile, short_lines) : short_lines;
     tile_ = tile_ < kFewestLines && !columns ? 1 : std::min(tile_, problem.lines.inner_size());
-    is_packed_ = places_ == 1 ? line_step_ == 1 : place_step_ == 1 && line_step_ == places_;
+    // The sums lie in the gradient's order, so that a term touches as few cache lines in both.
+    by_place_ = line_step_ == 1 && place_step_ == tile_ && tile_ == problem.lines.count;
+    is_packed_ =
+        by_place_ || (places_ == 1 ? line_step_ == 1 : place_step_ == 1 && line_step_ == places_);
     const bool covers = problem.lines.count * places_ == problem.whole_grad.count;
     writes_whole_ = covers && problem.lines.count > 1 && (place_step_ != 0 || places_ == 1) &&
                     (kInPlace ? is_packed_ : places_ <= kPlacesPerTerm * problem.list.count);
@@ -91,8 +94,9 @@ class LineAdder {
   template <class Grad>
   void add(const Offsets<4>& first, int64_t count, Sum* sums, const Grad grad) const {
     const auto* const upstream = static_cast<const T*>(problem_.upstream);
-    const auto sum = [sums, places = places_](int64_t line, int64_t place) -> Sum& {
-      return sums[line * places + place];
+    const auto sum = [sums, line_step = by_place_ ? 1 : places_,
+                      place_step = by_place_ ? count : 1](int64_t line, int64_t place) -> Sum& {
+      return sums[line * line_step + place * place_step];
     };
     const auto visit = [&](auto visitor) { for_each_term(problem_, first, count, visitor); };
     const auto add_to_sums = [&] {
@@ -106,8 +110,8 @@ class LineAdder {
       visit([=](int64_t line, int64_t place, int64_t at) { grad(line, place) += upstream[at]; });
     } else if constexpr (std::is_same_v<Sum, double>) {
       add_to_sums();
-      for (int64_t i = 0; i < count * places_; ++i) {
-        grad(i / places_, i % places_) = narrow<T>(sums[i]);
+      for (int64_t line = 0; line < count; ++line) {
+        for (int64_t i = 0; i < places_; ++i) grad(line, i) = narrow<T>(sum(line, i));
       }
     } else if (writes_whole_) {
       add_to_sums();
@@ -134,7 +138,8 @@ class LineAdder {
   int64_t line_step_;
   int64_t place_step_;  // 0 if the places have several axes.
   int64_t tile_;
-  bool is_packed_;
+  bool by_place_;   // Whether one tile is the whole gradient, with its lines as columns.
+  bool is_packed_;  // Whether a tile of the gradient is contiguous, in the order of the sums.
   bool writes_whole_;
   void (*narrow_)(const float*, int64_t, void*, DType, int64_t);
 };
