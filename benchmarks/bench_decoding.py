@@ -29,7 +29,8 @@ _ONNX_NODES = {
     f"topk {K}": f"k = Constant <value_ints = [{K}]> () y, indices = TopK (x, k)",
     "softmax": "y = Softmax (x)",
     "log_softmax": "y = LogSoftmax (x)",
-    "logsumexp": "axes = Constant <value_ints = [-1]> () y = ReduceLogSumExp <keepdims = 0> (x, axes)",
+    "logsumexp": "axes = Constant <value_ints = [-1]> () "
+    "y = ReduceLogSumExp <keepdims = 0> (x, axes)",
 }
 
 

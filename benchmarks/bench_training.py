@@ -23,6 +23,8 @@ _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 _MOST_CPU_REPEATS = 3
 # Where torch has no fast bfloat16 matmuls, its peers would take minutes a call at the full size.
 _EMULATED_TOKENS = 64
+# Here the weight's gradient is far larger than the logits.
+_SHORT_BATCH = (64, 2048, 32000)
 
 
 def _peers() -> dict[str, Loss]:
@@ -192,20 +194,23 @@ def _gpu_peak_bytes(job: Job) -> int:
 def _memory_table(settings: Settings, shape: tuple[int, int, int], device: str) -> Table:
     table = Table(
         "linear_cross_entropy's memory (MiB)",
-        ["head", "peak", "float32 gradients", "workspace", "the logits would be"],
+        ["head", "peak", "gradients", "workspace", "the logits would be"],
         note="The peak is that of the call that computes the loss and both gradients.",
     )
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    for tokens in shape[0], 10 * shape[0]:
-        name = f"{tokens} × {shape[1]} → {shape[2]} {_NAMES[dtype]}"
+    usual = torch.bfloat16 if device == "cuda" else torch.float32
+    heads = (shape, usual), ((10 * shape[0], *shape[1:]), usual), (_SHORT_BATCH, torch.bfloat16)
+    for (tokens, hidden, classes), dtype in heads:
         if not settings.wants(f"memory at {tokens}"):
             continue
-        head = Head((tokens, *shape[1:]), dtype, device)
-        lk.linear_cross_entropy(head.input[:1], head.weight, head.target[:1])  # Imports.
+        head = Head((tokens, hidden, classes), dtype, device)
+        lk.linear_cross_entropy(head.input[:1], head.weight.detach(), head.target[:1])  # Imports.
         job = functools.partial(lk.linear_cross_entropy, head.input, head.weight, head.target)
         peak = (_gpu_peak_bytes if device == "cuda" else _cpu_peak_bytes)(job)
-        grads = 4 * (head.input.numel() + head.weight.numel())
-        sizes = peak, grads, peak - grads, tokens * shape[2] * dtype.itemsize
+        # Only a batch that fits one chunk needs no float32 sum for the weight's gradient.
+        weight_grad = head.weight.nbytes if tokens == _SHORT_BATCH[0] else 4 * head.weight.numel()
+        grads = 4 * head.input.numel() + weight_grad
+        sizes = peak, grads, peak - grads, tokens * classes * dtype.itemsize
+        name = f"{tokens} × {hidden} → {classes} {_NAMES[dtype]}"
         table.add(name, *(f"{size / 2**20:.0f}" for size in sizes))
     return table
 
