@@ -9,7 +9,7 @@ from torch.nn.modules import module as every_module
 
 from logitkit._torch.tensors import PLAIN_TYPES
 from logitkit.hf._call import running, saved_tensor_hooks
-from logitkit.hf._lazy import LazyLogits, HeadCall
+from logitkit.hf._lazy import HeadCall, LazyLogits
 
 
 def hook(head: Module) -> None:

@@ -1,7 +1,7 @@
 """Logits that are computed only if something other than the loss function needs their values.
 
-They record a scale, a cap or a cast, which the fused loss can apply. Any other operation computes the
-real logits as the model would have, and runs on those.
+They record a scale, a cap or a cast, which the fused loss can apply. Any other operation computes
+the real logits as the model would have, and runs on those.
 
 They are not a subclass of Tensor, because torch.compile bypasses a subclass in some operations,
 such as an assignment to an item. An object without memory cannot be read or written by mistake.
