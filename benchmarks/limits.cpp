@@ -12,7 +12,8 @@
 #define HWY_TARGET_INCLUDE "limits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/row_stats-inl.h"
+#include "backends/cpu/simd/blocks-inl.h"
+#include "backends/cpu/simd/exp-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
@@ -37,17 +38,23 @@ void stream_part(char* out, const char* data, int64_t bytes) {
   hwy::FlushStream();
 }
 
-// The kernels' own sum of exponentials, on a block that never leaves the L1 cache.
+// The kernels' shortest exponential, summed over a block that never leaves the L1 cache.
 float exponentiate_part(int64_t count) {
+  constexpr int64_t kBlock = 1024;
+  constexpr int64_t kN = kLanes<float>;
   alignas(kCacheLine) float block[kBlock];
   for (int64_t i = 0; i < kBlock; ++i) block[i] = -static_cast<float>(i % 17);
-  const Exp2<float> exp(std::numbers::log2e_v<float>);
-  float sum = 0;
-  for (int64_t done = 0; done < count; done += kBlock) {
-    Prefetcher idle{block};
-    sum += block_rest<false>(block, kBlock, static_cast<float>(done & kBlock) / kBlock, exp, idle);
+  ExpBelow<float> exp;
+  exp.aim(std::numbers::log2e_v<float>, 1);
+  auto even = splat(0.0F);
+  auto odd = even;
+  for (int64_t i = 0; i < count; i += 2 * kN) {
+    const ExpFactors<float> first = exp.factors(load(block + i % kBlock));
+    const ExpFactors<float> second = exp.factors(load(block + i % kBlock + kN));
+    even = hn::MulAdd(first.coarse, first.fine, even);
+    odd = hn::MulAdd(second.coarse, second.fine, odd);
   }
-  return sum;
+  return sum_of_lanes(even + odd);
 }
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE

@@ -48,6 +48,33 @@ struct EntropyGradient {
   Real at_target;
 };
 
+// The formulas for a whole row. They have no branches, so that a loop over positions vectorises.
+template <class Real>
+struct EntropyRow {
+  Real sum_exp_others;  // NaN if the row has no probabilities.
+  Real moment;
+
+  // `log_sum` is log1p(sum_exp_others).
+  LK_HOST_DEVICE Real entropy(Real slope, Real log_sum) const {
+    return log_sum + slope * moment / (1 + sum_exp_others);
+  }
+
+  // The upstream gradients include logit_scale. `below` is max - the id's capped logit, and
+  // `target_exp` is exp(-slope * below). `at_target` still lacks the cap's derivative.
+  LK_HOST_DEVICE EntropyGradient<Real> gradient(Real slope, Real below, Real target_exp,
+                                                Real logprob_upstream,
+                                                Real entropy_upstream) const {
+    const Real inverse_sum = 1 / (1 + sum_exp_others);
+    const Real of_logprob = inverse_sum * logprob_upstream;
+    const Real linear = inverse_sum * slope * entropy_upstream;
+    const Real mean_below = moment * inverse_sum;
+    // 1 - p[id] is computed from the other classes, which keeps its digits when p is near 1.
+    const Real at_target = of_logprob * (sum_exp_others + (1 - target_exp)) +
+                           linear * weighted(target_exp, below - mean_below);
+    return {-of_logprob - linear * mean_below, linear, at_target};
+  }
+};
+
 // One position, from its id to its results.
 template <class Real>
 class TokenPosition {
@@ -82,7 +109,7 @@ class TokenPosition {
     if (is_counted() && (tokens.loss.data != nullptr || problem_.entropy.data != nullptr)) {
       const Real log_sum = std::log1p(sum_exp_others);
       logprob = -map.gap_slope * below_max(stats, map, map.gap_scale) - log_sum;
-      entropy = log_sum + map.slope * stats.moment / (1 + sum_exp_others);
+      entropy = EntropyRow<Real>{sum_exp_others, stats.moment}.entropy(map.slope, log_sum);
     }
     if (tokens.loss.data != nullptr) {
       store_float(tokens.loss.data, tokens.loss.dtype, offsets_[Tokens::kLoss], logprob);
@@ -102,21 +129,15 @@ class TokenPosition {
                                                 const LogitMap<Real>& map) const {
     const CrossEntropyProblem& tokens = problem_.tokens;
     const int64_t at = problem_.positions.offsets(index_)[TokenLogprobsProblem::kEntropyUpstream];
-    const Real sum_exp_others = others_or_nan(stats);
-    const Real share = 1 / (1 + sum_exp_others);
-    const Real of_logprob =
-        share * static_cast<Real>(tokens.logit_scale *
-                                  load_number(tokens.upstream, offsets_[Tokens::kUpstream]));
-    const Real linear =
-        share * map.slope *
-        static_cast<Real>(tokens.logit_scale * load_number(problem_.entropy_upstream, at));
-    const Real mean_below = stats.moment * share;
+    const auto scaled = [&](const NumberSource& upstream, int64_t offset) {
+      return static_cast<Real>(tokens.logit_scale * load_number(upstream, offset));
+    };
     const Real below = below_max(stats, map, 1);
-    const Real target_exp = std::exp(-map.slope * below);
-    // Summing the other classes, in place of 1 - p, keeps a confident row's relative accuracy.
-    const Real at_target = of_logprob * (sum_exp_others + (1 - target_exp)) +
-                           linear * weighted(target_exp, below - mean_below);
-    return {-of_logprob - linear * mean_below, linear, at_target * map.cap_derivative(logit_)};
+    EntropyGradient<Real> result = EntropyRow<Real>{others_or_nan(stats), stats.moment}.gradient(
+        map.slope, below, std::exp(-map.slope * below),
+        scaled(tokens.upstream, offsets_[Tokens::kUpstream]), scaled(problem_.entropy_upstream, at));
+    result.at_target *= map.cap_derivative(logit_);
+    return result;
   }
 
  private:

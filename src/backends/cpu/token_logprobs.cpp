@@ -1,196 +1,197 @@
-// Log-probabilities with entropy on the CPU. A thread takes a whole row, a block at a time, and
-// writes its gradient while the row is still in the cache. Short or strided rows go through panels.
+// Log-probabilities with entropy on the CPU, as an operator of the row reduction.
+// rules/token_logprobs.h has the mathematics.
 #include "rules/token_logprobs.h"
-#include "core/runtime.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "backends/cpu/simd/dispatch.h"
-#include "backends/cpu/simd/float_mode.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/token_logprobs.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/select-inl.h"
-#include "backends/cpu/token_logprobs_panels-inl.h"
+#include "backends/cpu/targets-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Real>
-class EntropyRows {
- public:
-  EntropyRows(const TokenLogprobsProblem& problem, bool stream)
-      : problem_(problem),
-        tokens_(problem.tokens),
-        map_(LogitMap<Real>::of(tokens_.logit_scale, tokens_.softcap)),
-        stream_(stream) {}
+using Problem = TokenLogprobsProblem;
 
-  void run(int64_t index) {
-    const TokenPosition<Real> at(problem_, index);
-    const InStrip row{tokens_.logits.data, tokens_.logits.dtype, at.logits_offset(),
-                      tokens_.logits.stride};
-    const EntropyStats<Real> stats = at.is_counted() ? scan(row) : EntropyStats<Real>::empty();
-    at.write_results(stats, map_);
+// The indices of the factors of the second pass.
+enum Factor { kConstant, kLinear };
+
+// The one sum is EntropyStats::moment, and the output is described by EntropyGradient.
+template <class Real>
+struct Entropy {
+  static constexpr int kInputs = 1;
+  static constexpr int kLogitInputs = 1;
+  static constexpr int kSums = 1;
+  static constexpr bool kReadsOnlyExps = false;
+  static constexpr bool kIsLogitsGradient = true;
+
+  // max - x. It is finite even for x = -inf, so that its product with an exponential of 0 is 0.
+  template <class At>
+  static HWY_INLINE Vec<Real> below(const At& at) {
+    return at_most(at.max[0] - at.input[0], splat(std::numeric_limits<Real>::max()));
+  }
+
+  template <class At>
+  HWY_INLINE void accumulate(const At& at, Vec<Real>* moment) const {
+    *moment = hn::MulAdd(at.exp[0], below(at), *moment);
+  }
+
+  static void rescale(const Rise* rises, double* moment) {
+    *moment = weighted(rises[0].decay, *moment + rises[0].drop * rises[0].sum_exp);
+  }
+
+  template <class At>
+  HWY_INLINE Vec<Real> operator()(const At& at) const {
+    return hn::MulAdd(at.exp[0] * below(at), at.factor[kLinear], at.exp[0] * at.factor[kConstant]);
+  }
+};
+
+// The work for each position. It is done a tile at a time, so that it vectorises.
+template <class Real>
+class Logprobs final : public RowOperator<Real> {
+ public:
+  explicit Logprobs(const Problem& problem) : problem_(problem), tokens_(problem.tokens) {
+    describe_logits(tokens_, *this);
+  }
+
+  void run(Runtime& runtime) const {
+    const ScanLoops<Real, Entropy<Real>> scan(*this, {});
+    const WriteLoops<Real, Entropy<Real>> write(*this, {});
+    reduce_rows<Real>(runtime, *this, &scan, tokens_.grad.data != nullptr ? &write : nullptr);
+  }
+
+  void open(RowTile<Real>& tile) const override {
+    tile.locate(tokens_.positions, tile.index, this->tile_size());
+    read_targets(tokens_, tile);
+  }
+
+  void finish(RowTile<Real>& tile) const override {
+    const int64_t size = tile.size;
+    alignas(kCacheLine) Real logits[kTilePositions];  // The ids' capped logits.
+    alignas(kCacheLine) Real cap_derivatives[kTilePositions];
+    load_target_logits(tokens_, tile, +logits);
+    if (map().has_cap()) apply_cap(map(), size, +logits, +cap_derivatives);
+    mark_rows_without_probabilities(tile);
+    if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr) write_results(tile, logits);
+    if (problem_.correct != nullptr) write_correct(tile, logits);
     if (tokens_.grad.data == nullptr) return;
-    const OutStrip grad{tokens_.grad.data, tokens_.grad.dtype, at.grad_offset(),
-                        tokens_.grad.stride};
-    if (!at.is_counted()) return fill(grad, at.filler());
-    const EntropyGradient<Real> gradient = at.gradient(stats, map_);
-    if (std::isnan(gradient.constant)) return fill(grad, not_a_number<Real>());
-    write_gradient(row, stats.max, gradient, grad);
-    store_float(grad.data, grad.dtype, grad.from(at.id()).offset, gradient.at_target);
+    find_gradient_factors(tile, logits);
+    for (int64_t p = 0; p < size && map().has_cap(); ++p) tile.at_target[p] *= cap_derivatives[p];
   }
 
  private:
-  using V = Vec<Real>;
-  static constexpr int64_t kN = kLanes<Real>;
+  using Tokens = CrossEntropyProblem;
 
-  int64_t length_at(int64_t begin) const { return std::min(kBlock, tokens_.num_classes - begin); }
-  static int64_t in_pairs(int64_t length) { return ceil_div(length, 2 * kN) * 2 * kN; }
+  const LogitMap<Real>& map() const { return this->maps[0]; }
 
-  // A block as whole pairs of vectors, filled up with -inf.
-  const Real* padded_block(const InStrip& from, int64_t length) {
-    if (length == in_pairs(length)) return load_block(from, length, logits_);
-    copy_to_buffer(from, length, logits_);
-    std::fill(logits_ + length, logits_ + in_pairs(length), -infinity<Real>());
-    return logits_;
+  static HWY_INLINE EntropyRow<Real> row_at(const RowTile<Real>& tile, int64_t p) {
+    return {tile.stats.sum_exp_others[0][p], tile.stats.sums[0][p]};
   }
 
-  EntropyStats<Real> scan(const InStrip& row) {
-    auto stats = EntropyStats<double>::empty();
-    Prefetcher ahead = prefetch_strip<Real>(row, kBlock);
-    const Cap<Real> cap(map_);
-    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
-      const int64_t length = in_pairs(length_at(begin));
-      const Real* keys = padded_block(row.from(begin), length_at(begin));
-      if (map_.has_cap()) {
-        for (int64_t i = 0; i < length; i += kN) store(cap(load(keys + i)).key, result_ + i);
-        keys = result_;
-      }
-      const Real max = block_max(keys, length);
-      if (max > stats.max) {
-        EntropyStats<double> block = block_sums<true>(keys, length, max, ahead);
-        block.argmax = begin + find_first(keys, length, max);
-        stats = merge<double>(stats, block, map_.slope);
-      } else {
-        const auto reference = static_cast<Real>(shift_of(stats.max));
-        const EntropyStats<double> block = block_sums<false>(keys, length, reference, ahead);
-        stats.sum_exp_others += block.sum_exp_others;
-        stats.moment += block.moment;
-      }
+  // Calls `visit(position in the tile, length, offset, stride)` for the runs of one of the
+  // entropy's tensors, which have a layout of their own.
+  template <class Visitor>
+  void for_each_entropy_run(const TilePositions& tile, int operand, const Visitor& visit) const {
+    problem_.positions.for_each_run(
+        tile.first, tile.first + tile.size, [&](int64_t at, int64_t length, Offsets<2> offsets) {
+          visit(at - tile.first, length, offsets[operand], problem_.positions.inner_stride(operand));
+        });
+  }
+
+  void write_results(const RowTile<Real>& tile, const Real* logits) const {
+    const LogitMap<Real> map = this->maps[0];
+    const int64_t size = tile.size;
+    alignas(kCacheLine) Real logprobs[kTilePositions];
+    alignas(kCacheLine) Real entropies[kTilePositions];
+    for (int64_t p = 0; p < size; p += kLanes<Real>) {
+      store(log_one_plus(load(tile.stats.sum_exp_others[0] + p)), entropies + p);
     }
-    return stats.template as<Real>();
-  }
-
-  // A block's sums against `max`, whose own 1 is left out if the block holds it.
-  template <bool kHoldsMax>
-  HWY_INLINE EntropyStats<double> block_sums(const Real* keys, int64_t length, Real max,
-                                             Prefetcher& ahead) const {
-    const Exp2<Real> exp(map_.slope_log2);
-    const V reference = splat(max);
-    ExpSum<Real, kHoldsMax> total;
-    V moment = splat(Real{0});
-    Prefetcher local = ahead;
-    for (int64_t i = 0; i < length;) {
-      const V before = total.begin_group();
-      V moments = splat(Real{0});
-      for (const int64_t end = std::min(i + kGroupTerms * kN, length); i < end; i += 2 * kN) {
-        local.advance<2 * kN * sizeof(Real)>();
-        const V first = bounded(load(keys + i) - reference);
-        const V second = bounded(load(keys + i + kN) - reference);
-        const V part = total.add(first, exp) * first;
-        moments = moments - hn::MulAdd(total.add(second, exp), second, part);
-      }
-      total.end_group(before);
-      moment = moment + moments;
+    for (int64_t p = 0; p < size; ++p) {
+      const Real log_sum = entropies[p];
+      const Real gap = scaled_gap(tile.stats.max[0][p], logits[p], map.gap_scale);
+      logprobs[p] = weighted(tile.active[p], -map.gap_slope * gap - log_sum);
+      entropies[p] = weighted(tile.active[p], row_at(tile, p).entropy(map.slope, log_sum));
     }
-    ahead = local;
-    return {max, total.sum_exp_others(), sum_of_lanes(moment), 0};
+    for (const Run& run : tile.runs()) {
+      if (tokens_.loss.data == nullptr) break;
+      store_block(logprobs + run.at, run.length, along_run(tile, tokens_.loss, Tokens::kLoss, run));
+    }
+    const AxisTensor<void>& entropy = problem_.entropy;
+    if (entropy.data == nullptr) return;
+    for_each_entropy_run(tile, Problem::kEntropy,
+                         [&](int64_t p, int64_t length, int64_t offset, int64_t stride) {
+                           store_block(entropies + p, length, {entropy.data, entropy.dtype, offset, stride});
+                         });
   }
 
-  void fill(const OutStrip& grad, Real value) {
-    std::fill_n(result_, length_at(0), value);
-    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
-      store_block(result_, length_at(begin), grad.from(begin), stream_);
+  void write_correct(const RowTile<Real>& tile, const Real* logits) const {
+    const auto rows = patch_of(tile, tokens_.logits, Tokens::kLogits);
+    for (const Run& run : tile.runs()) {
+      for (int64_t i = 0, p = run.at; i < run.length; ++i, ++p) {
+        const Real others = tile.stats.sum_exp_others[0][p];
+        const bool at_max = tile.active[p] == 1 && others == others && tile.stats.max[0][p] - logits[p] == 0;
+        // A second class at the maximum would add 1 to the others, so below that there is no tie.
+        problem_.correct[tile.first + p] =
+            at_max && (others < Real{0.5} || wins_ties(rows.row(run, i), tile.target[p], logits[p]));
+      }
     }
   }
 
-  void write_gradient(const InStrip& row, Real max, const EntropyGradient<Real>& gradient,
-                      const OutStrip& grad) {
-    const Exp2<Real> exp(map_.slope_log2);
-    const Cap<Real> cap(map_);
-    const bool has_cap = map_.has_cap();
-    const V reference = splat(max);
-    const V constant = splat(gradient.constant);
-    const V linear = splat(gradient.linear);
-    const auto at_key = [&](V key) HWY_ATTR {
-      return entropy_gradient(key - reference, exp, constant, linear);
-    };
-    for (int64_t begin = 0; begin < tokens_.num_classes; begin += kBlock) {
-      const int64_t length = length_at(begin);
-      const Real* logits = padded_block(row.from(begin), length);
-      for (int64_t i = 0; i < length; i += kN) {
-        if (has_cap) {
-          const auto capped = cap(load(logits + i));
-          store(at_key(capped.key) * capped.derivative, result_ + i);
-        } else {
-          store(at_key(load(logits + i)), result_ + i);
-        }
-      }
-      store_block(result_, length, grad.from(begin), stream_);
+  // Whether no class before `id` reaches its capped logit, and none after it exceeds that.
+  bool wins_ties(const InStrip& row, int64_t id, Real logit) const {
+    constexpr int64_t kPiece = 1024;
+    alignas(kCacheLine) Real buffer[kPiece];
+    int losses = 0;
+    for (int64_t begin = 0; begin < this->num_classes && losses == 0; begin += kPiece) {
+      const int64_t count = std::min(kPiece, this->num_classes - begin);
+      const int64_t before = std::clamp<int64_t>(id - begin, 0, count);
+      copy_to_buffer(row.from(begin), count, +buffer);
+      if (map().has_cap()) apply_cap<Real>(map(), count, buffer, nullptr);
+      for (int64_t c = 0; c < before; ++c) losses += buffer[c] >= logit ? 1 : 0;
+      for (int64_t c = before; c < count; ++c) losses += buffer[c] > logit ? 1 : 0;
+    }
+    return losses == 0;
+  }
+
+  void find_gradient_factors(RowTile<Real>& tile, const Real* logits) const {
+    const int64_t size = tile.size;
+    const Real slope = map().slope;
+    alignas(kCacheLine) Real of_logprob[kTilePositions];
+    alignas(kCacheLine) Real of_entropy[kTilePositions];
+    read_upstream(tokens_, tokens_.logit_scale, tile, +of_logprob);
+    for_each_entropy_run(tile, Problem::kEntropyUpstream,
+                         [&](int64_t p, int64_t length, int64_t offset, int64_t stride) {
+                           read_numbers(problem_.entropy_upstream, offset, stride, length,
+                                        tokens_.logit_scale, of_entropy + p);
+                         });
+    const Exp2<Real> exp(map().slope_log2);
+    for (int64_t p = 0; p < size; p += kLanes<Real>) {
+      store(exp(load(logits + p) - load(tile.stats.max[0] + p)), tile.at_target + p);
+    }
+    for (int64_t p = 0; p < size; ++p) {
+      const EntropyGradient<Real> gradient = row_at(tile, p).gradient(
+          slope, tile.stats.max[0][p] - logits[p], tile.at_target[p], of_logprob[p], of_entropy[p]);
+      tile.factors[kConstant][p] = gradient.constant;
+      tile.factors[kLinear][p] = gradient.linear;
+      set_gradient(tile, p, gradient.constant == gradient.constant ? 1 : gradient.constant, gradient.at_target);
     }
   }
 
-  alignas(kCacheLine) Real logits_[kBlock];
-  Real result_[kBlock];
-  const TokenLogprobsProblem& problem_;
+  const Problem& problem_;
   const CrossEntropyProblem& tokens_;
-  LogitMap<Real> map_;
-  bool stream_;
 };
-
-template <class Real>
-void run(Runtime& runtime, const TokenLogprobsProblem& problem) {
-  // What a position costs beside its logits, counted in logits.
-  constexpr int64_t kPositionCost = 200;
-  // Below this, a row's own sums and merges cost more than turning it.
-  constexpr int64_t kShortestEntropyRow = 128;
-  const CrossEntropyProblem& tokens = problem.tokens;
-  const int64_t count = problem.positions.count;
-  const int64_t cost = 2 * tokens.num_classes + kPositionCost;
-  const bool stream =
-      !tokens.in_place() && tokens.grad.data != nullptr &&
-      count * tokens.num_classes * dtype_size(tokens.logits.dtype) >= kSmallestStreamedOutput;
-  const auto share = [&](int64_t items, int64_t item_cost, const auto& function) HWY_ATTR {
-    runtime.executor.for_each(items, item_cost,
-                              [&](int64_t begin, int64_t end, int worker) HWY_ATTR {
-                                const FlushToZero flush;
-                                for (int64_t item = begin; item < end; ++item)
-                                  function(item, worker);
-                                hwy::FlushStream();
-                              });
-  };
-  if (tokens.num_classes >= kShortestEntropyRow &&
-      suits_rows(tokens.num_classes, tokens.logits.stride, tokens.classes_are_inner)) {
-    return share(count, cost, [&](int64_t index, int /*worker*/) HWY_ATTR {
-      EntropyRows<Real>(problem, stream).run(index);
-    });
-  }
-  const int64_t tiles = ceil_div(count, kTilePositions);
-  auto* panels = runtime.workspace.take<EntropyPanels<Real>>(
-      runtime.executor.workers(tiles, kTilePositions * cost));
-  share(tiles, kTilePositions * cost,
-        [&](int64_t tile, int worker) HWY_ATTR { panels[worker].run(problem, tile, stream); });
-}
 
 }  // namespace
 
-void entropy_rows(Runtime& runtime, const TokenLogprobsProblem& problem) {
-  if (problem.tokens.logits.dtype == DType::kFloat64) return run<double>(runtime, problem);
-  run<float>(runtime, problem);
+void logprobs_rows(Runtime& runtime, const Problem& problem) {
+  if (problem.tokens.logits.dtype == DType::kFloat64) return Logprobs<double>(problem).run(runtime);
+  Logprobs<float>(problem).run(runtime);
 }
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE
@@ -200,7 +201,8 @@ HWY_AFTER_NAMESPACE();
 namespace logitkit::cpu {
 
 void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem) {
-  LK_SIMD_KERNEL(runtime.simd_target, entropy_rows)(runtime, problem);
+  if (problem.positions.count == 0) return;
+  LK_SIMD_KERNEL(runtime.simd_target, logprobs_rows)(runtime, problem);
 }
 
 }  // namespace logitkit::cpu

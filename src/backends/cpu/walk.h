@@ -60,7 +60,7 @@ inline constexpr int kMostOperands = 6;
 struct Run {
   int64_t at;  // In the tile.
   int64_t length;
-  int64_t offsets[kMostOperands];
+  Offsets<kMostOperands> offsets;
 };
 
 // Up to kTilePositions neighbouring positions of a layout. A position is the start of a row.
@@ -76,19 +76,24 @@ struct TilePositions {
     static_assert(N <= kMostOperands);
     first = index * tile_size;
     size = std::min(tile_size, layout.count - first);
-    for (int i = 0; i < N; ++i) strides[i] = layout.inner_stride(i);
+    for (int i = 0; i < kMostOperands; ++i) strides[i] = i < N ? layout.inner_stride(i) : 0;
     Run* run = run_list;
     for_each_rectangle(layout, first, first + size, [&](const Rectangle<N> piece) {
       for (int64_t row = 0, at = piece.index - first; row < piece.rows; ++row, ++run) {
         run->at = at + row * piece.length;
         run->length = piece.length;
-        for (int i = 0; i < N; ++i) run->offsets[i] = piece.offset(i, row, 0);
+        for (int i = 0; i < kMostOperands; ++i) run->offsets.of[i] = i < N ? piece.offset(i, row, 0) : 0;
       }
     });
     num_runs = run - run_list;
   }
 
   std::span<const Run> runs() const { return {run_list, static_cast<size_t>(num_runs)}; }
+
+  // Up to `length` positions of a run, from its position `i` on.
+  Run part_of(const Run& run, int64_t i, int64_t length) const {
+    return {run.at + i, std::min(length, run.length - i), offsets<kMostOperands>(run, i)};
+  }
 
   // Of position `i` of a run.
   template <int N>

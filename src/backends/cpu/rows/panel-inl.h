@@ -7,8 +7,6 @@
 #define LOGITKIT_CPU_ROWS_PANEL_INL_H_
 #endif
 
-#include <cstdlib>
-
 #include "backends/cpu/simd/blocks-inl.h"
 #include "backends/cpu/walk.h"
 
@@ -21,15 +19,8 @@ inline constexpr int64_t kPanelPitch = kTilePositions + 16;
 inline constexpr int64_t kShortestRow = 32;
 // Classes in a panel: few enough for the L2 cache, and for sums in float to stay accurate.
 inline constexpr int64_t kPanelSpan = 128;
-// With a remainder that is too short to be a span of its own, and a spare line.
+// With a remainder that is too short to be a span of its own.
 inline constexpr int64_t kLongestPanel = kPanelSpan + kShortestRow;
-inline constexpr int64_t kPanelSize = kLongestPanel * kPanelPitch;
-
-// Whether vectors should run along rows of this size and stride. A small stride means that few
-// positions lie between the classes, perhaps too few to fill a panel's vectors.
-inline bool suits_rows(int64_t size, int64_t stride, bool axis_is_inner) {
-  return axis_is_inner ? size >= kShortestRow : size > 1024 && std::abs(stride) < 8;
-}
 
 template <class Void>
 struct Patch {
@@ -61,32 +52,28 @@ HWY_INLINE auto patch_of(const TilePositions& tile, const Tensor& tensor, int op
   return Patch<Void>{tile, operand, {data, dtype, begin * stride, stride}, count};
 }
 
-template <class Number>
+// Dense rows that lie `pitch` elements apart.
+template <class Element>
 struct Rows {
-  Number* data;
+  Element* data;
   int64_t pitch;
 
-  Number* operator[](int64_t row) const { return data + row * pitch; }
+  // For rows whose type is known only at run time.
+  template <class T>
+  auto* row(int64_t i) const {
+    return static_cast<std::conditional_t<std::is_const_v<Element>, const T, T>*>(data) + i * pitch;
+  }
+  Element* operator[](int64_t i) const { return data + i * pitch; }
 };
 
-// A run's rows once load_rows has been called: where they lie if they are dense, or in `buffer`.
+// These two move a run's rows to and from an array in which they follow each other with no gaps.
 template <class Real>
-HWY_INLINE Rows<const Real> loaded_rows(const Patch<const void>& from, const Run& run,
-                                        const Real* buffer) {
-  if (!from.classes.is_dense<Real>()) return {buffer, from.num_classes};
-  return {from.row(run, 0).as<Real>(), from.position_stride()};
-}
-
-template <class Real>
-Rows<const Real> load_rows(const Patch<const void>& from, const Run& run, Real* buffer) {
+void load_rows(const Patch<const void>& from, const Run& run, Real* packed) {
   const int64_t width = from.num_classes;
-  if (!from.classes.is_dense<Real>()) {
-    const int64_t together = from.is_packed() ? run.length : 1;
-    for (int64_t i = 0; i < run.length; i += together) {
-      copy_to_buffer(from.row(run, i), together * width, buffer + i * width);
-    }
+  const int64_t together = from.is_packed() ? run.length : 1;
+  for (int64_t i = 0; i < run.length; i += together) {
+    copy_to_buffer(from.row(run, i), together * width, packed + i * width);
   }
-  return loaded_rows<Real>(from, run, buffer);
 }
 
 template <class Real>
@@ -95,6 +82,22 @@ void store_rows(const Real* packed, const Patch<void>& to, const Run& run, bool 
   const int64_t together = to.is_packed() ? run.length : 1;
   for (int64_t i = 0; i < run.length; i += together) {
     store_block(packed + i * width, together * width, to.row(run, i), stream);
+  }
+}
+
+// The largest of each position's classes.
+template <class Real>
+HWY_INLINE void panel_maxima(const Real* panel, int64_t num_classes, int64_t num_positions,
+                             Real* maxima) {
+  constexpr int64_t kN = kLanes<Real>;
+  // Four vectors at a time, because each maximum waits for the one before.
+  for (int64_t p = 0; p < num_positions; p += 4 * kN) {
+    Vec<Real> max[4];
+    for (int j = 0; j < 4; ++j) max[j] = load(panel + p + j * kN);
+    for (int64_t i = p + kPanelPitch; i < num_classes * kPanelPitch; i += kPanelPitch) {
+      for (int j = 0; j < 4; ++j) max[j] = hn::Max(max[j], load(panel + i + j * kN));
+    }
+    for (int j = 0; j < 4; ++j) store(max[j], maxima + p + j * kN);
   }
 }
 

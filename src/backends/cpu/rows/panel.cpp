@@ -1,5 +1,6 @@
 // Turns patches into panels and back, for the kernels of the same SIMD target.
 #include <algorithm>
+#include <cstdlib>
 
 #include "backends/cpu/simd/dispatch.h"
 
@@ -130,11 +131,7 @@ HWY_NOINLINE void turn(InRows* rows, int64_t pitch, int64_t count, int64_t width
 template <class Void, class Visitor>
 HWY_INLINE void for_each_part(const Patch<Void>& patch, const Run& run, const Visitor& visit) {
   const int64_t most = kStaged / patch.num_classes / kRowsAtOnce * kRowsAtOnce;
-  for (int64_t i = 0; i < run.length; i += most) {
-    Run part{run.at + i, std::min(most, run.length - i)};
-    part.offsets[patch.operand] = run.offsets[patch.operand] + i * patch.position_stride();
-    visit(part);
-  }
+  for (int64_t i = 0; i < run.length; i += most) visit(patch.tile.part_of(run, i, most));
 }
 
 // Calls `visit(offset from the run's start, index in the panel)`, in the order of memory unless
@@ -186,11 +183,13 @@ HWY_NOINLINE void load_panel_of(const Patch<const void>& from, Real* panel) {
       for (int64_t c = 0; c < width; ++c) {
         copy_line(in + c * class_stride, out + c * kPanelPitch, length);
       }
+    } else if (std::is_same_v<T, Real> && is_turned<T>(from, run)) {
+      turn(from.row(run, 0).template as<Real>(), position_stride, length, width, out);
     } else if (is_turned<T>(from, run)) {
       for_each_part(from, run, [&](const Run& part) HWY_ATTR {
         alignas(kCacheLine) Real staged[kStaged];
-        const Rows<const Real> rows = load_rows(from, part, +staged);
-        turn(rows.data, rows.pitch, part.length, width, panel + part.at);
+        load_rows(from, part, +staged);
+        turn(static_cast<const Real*>(staged), width, part.length, width, panel + part.at);
       });
     } else {
       for_each_element(length, position_stride, width, class_stride,

@@ -32,6 +32,16 @@ struct Strip {
   bool is_dense() const {
     return dtype == dtype_of<T>() && stride == 1;
   }
+  // For a float dtype.
+  int64_t element_size() const { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
+  Void* address() const {
+    return static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(data) +
+           offset * element_size();
+  }
+  int64_t elements_to_cache_line() const {
+    return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address()) % kCacheLine) >>
+           __builtin_ctzll(element_size());
+  }
   Strip from(int64_t index) const { return {data, dtype, offset + index * stride, stride}; }
 };
 
@@ -81,7 +91,7 @@ inline constexpr int64_t kShortestStreamedBytes = 512;
 inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
 
 // Writes whole cache lines from `begin`, and returns where it stopped.
-template <bool kStream, class Out, class Ahead, class Produce>
+template <bool kStream, bool kMayFlush, class Out, class Ahead, class Produce>
 HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ahead,
                                const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
@@ -92,7 +102,7 @@ HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ah
     local.template advance<kStep * sizeof(Out)>();
 #pragma GCC unroll 2
     for (int64_t j = 0; j < kStep; j += 2 * kN) {
-      store_pair<kStream>({produce(i + j), produce(i + j + kN)}, out + i + j);
+      store_pair<kStream, kMayFlush>({produce(i + j), produce(i + j + kN)}, out + i + j);
     }
   }
   ahead = local;
@@ -100,8 +110,8 @@ HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ah
 }
 
 // Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
-// Unless the call streams, it may read what `out` held there.
-template <class Out, class Ahead, class Produce>
+// Unless the call streams, it may read what `out` held there. kMayFlush is as in store_pair.
+template <bool kMayFlush = false, class Out, class Ahead, class Produce>
 HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahead,
                                const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
@@ -119,9 +129,9 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahe
       for (; i < head_count; i += kN) store(produce(i), head + i);
       std::memcpy(out, head, head_count * sizeof(Out));
     }
-    i = streamed_to = write_lines<true>(out, head_count, count, ahead, produce);
+    i = streamed_to = write_lines<true, kMayFlush>(out, head_count, count, ahead, produce);
   } else {
-    i = write_lines<false>(out, 0, count, ahead, produce);
+    i = write_lines<false, kMayFlush>(out, 0, count, ahead, produce);
   }
   for (; i + kN <= count; i += kN) store(produce(i), out + i);
   if (i == count) return;
@@ -129,6 +139,11 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahe
   Out tail[kN];
   store(last, tail);
   std::memcpy(out + i, tail + kN - (count - i), (count - i) * sizeof(Out));
+}
+
+template <class Out>
+HWY_NOINLINE void fill_elements(Out* out, int64_t count, RealOf<Out> value, bool stream) {
+  write_elements(out, count, stream, NoPrefetch(), [=](int64_t) HWY_ATTR { return splat(value); });
 }
 
 // out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.

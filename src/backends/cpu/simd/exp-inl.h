@@ -7,8 +7,10 @@
 #endif
 
 #include <array>
+#include <cmath>
 #include <limits>
 #include <numbers>
+#include <utility>
 
 #include "backends/cpu/simd/vectors-inl.h"
 #include "rules/row_stats.h"
@@ -20,7 +22,7 @@ template <class Real>
 inline constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
 template <class Real>
 inline constexpr int kExponentBias = std::numeric_limits<Real>::max_exponent - 1;
-// Adding it rounds a small number to an integer, which then stands in the sum's lowest bits.
+// Adding this rounds a small number to an integer, which then stands in the lowest bits of the sum.
 template <class Real>
 inline constexpr Real kRounder = static_cast<Real>(int64_t{3} << (kMantissaBits<Real> - 1));
 
@@ -48,7 +50,43 @@ inline constexpr auto kExp2Series = [] {
 inline constexpr std::array<float, 5> kExp2Fit = {0.693146978F, 0.240222421F, 0.0555073374F,
                                                   0.00967151277F, 0.00132647273F};
 
-// 2^(rate * x) for x <= 0 and rate > 0. It is exactly 1 at 0, and 0 below the normal numbers.
+// An exponential as a product, which a sum can take in one fused multiply-add.
+template <class Real>
+struct ExpFactors {
+  Vec<Real> coarse;
+  Vec<Real> fine;
+};
+
+#if HWY_TARGET == HWY_AVX3
+
+// AVX-512 looks 2^(i / 32) up in two registers, which leaves a polynomial of degree 2.
+namespace table {
+
+alignas(kCacheLine) inline constexpr auto kEntries = [] {
+  constexpr long double kRoot = 1.02189714865411667823448013478329944L;  // 2^(1 / 32)
+  std::array<float, 32> entries{};
+  long double entry = 1;
+  for (float& stored : entries) stored = static_cast<float>(std::exchange(entry, entry * kRoot));
+  return entries;
+}();
+
+// Adding this rounds to a multiple of 1 / 32, and leaves the table's index in the lowest bits.
+inline constexpr float kRounder32 = kRounder<float> / 32;
+
+// The entry that `rounded` indexes, times 2^floor(exponent).
+HWY_INLINE Vec<float> look_up(Vec<float> rounded, Vec<float> exponent) {
+  const __m512 entry =
+      _mm512_permutex2var_ps(load(kEntries.data()).raw, _mm512_castps_si512(rounded.raw),
+                             load(kEntries.data() + 16).raw);
+  return Vec<float>{_mm512_maskz_scalef_ps(kAllLanes, entry, exponent.raw)};
+}
+
+}  // namespace table
+
+#endif
+
+// 2^(rate * x) for x <= 0 and rate > 0. It is exactly 1 at 0. A result below the normal numbers is 0
+// (on AVX-512, under FlushToZero).
 template <class Real>
 class Exp2 {
  public:
@@ -57,37 +95,46 @@ class Exp2 {
   HWY_INLINE explicit Exp2(Real rate)
       : rate_(splat(rate)), floor_(splat(-kExponentBias<Real> / rate)) {}
 
-  // The result is their product, which a sum can take in one fused operation.
-  struct Factors {
-    V whole_power;
-    V fraction_power;
-  };
-
-  HWY_INLINE Factors factors(V x) const {
-    const Parts parts = split(x);
-    return {parts.whole_power, fraction_power(parts.fraction)};
+  HWY_INLINE ExpFactors<Real> factors(V x) const {
+    const V one = splat(Real{1});
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (sizeof(Real) == 4) {
+      constexpr std::array<float, 2> kFit = {0.69315733F, 0.240226498F};  // For |f| <= 1 / 64.
+      const V bounded = at_least(x, floor_);
+      const V rounded = hn::MulAdd(bounded, rate_, splat(table::kRounder32));
+      const V exponent = rounded - splat(table::kRounder32);
+      const V f = hn::MulSub(bounded, rate_, exponent);
+      return {table::look_up(rounded, exponent), hn::MulAdd(polynomial(f, kFit), f, one)};
+    }
+#endif
+    const auto [whole, f] = split(x);
+    if constexpr (sizeof(Real) == 4) {
+      return {whole, hn::MulAdd(polynomial(f, kExp2Fit), f, one)};
+    } else {
+      return {whole, hn::MulAdd(polynomial(f, kExp2Series<Real>), f, one)};
+    }
   }
 
   HWY_INLINE V operator()(V x) const {
-    const Factors power = factors(x);
-    return power.fraction_power * power.whole_power;
+    const ExpFactors<Real> e = factors(x);
+    return e.coarse * e.fine;
   }
 
   struct WithMinusOne {
-    V power;
-    V minus_one;  // Keeps its relative accuracy near x = 0.
+    V exp;
+    V minus_one;  // exp - 1, which keeps its relative accuracy near x = 0.
   };
 
   HWY_INLINE WithMinusOne with_minus_one(V x) const {
-    const Parts parts = split(x);
-    const V excess = parts.fraction * polynomial(parts.fraction, kExp2Series<Real>);
-    return {hn::MulAdd(excess, parts.whole_power, parts.whole_power),
-            hn::MulAdd(excess, parts.whole_power, parts.whole_power - splat(Real{1}))};
+    const auto [whole, f] = split(x);
+    const V excess = f * polynomial(f, kExp2Series<Real>);
+    return {hn::MulAdd(excess, whole, whole), hn::MulAdd(excess, whole, whole - splat(Real{1}))};
   }
 
  private:
+  // 2^(rate * x) = whole * 2^fraction, with |fraction| <= 1 / 2.
   struct Parts {
-    V whole_power;
+    V whole;
     V fraction;
   };
 
@@ -100,17 +147,82 @@ class Exp2 {
             hn::MulAdd(bounded, rate_, rounder - rounded)};
   }
 
-  static HWY_INLINE V fraction_power(V f) {
-    if constexpr (sizeof(Real) == 4) {
-      return hn::MulAdd(polynomial(f, kExp2Fit), f, splat(Real{1}));
-    } else {
-      return hn::MulAdd(polynomial(f, kExp2Series<Real>), f, splat(Real{1}));
-    }
-  }
-
   V rate_;
   V floor_;
 };
+
+// 2^(rate * (x - max)) for x <= max, for long loops under one maximum. It is shorter than Exp2,
+// because it does not subtract `max` from each x. With the integer k = floor(rate * max) it computes
+// 2^(rate * x - k), whose exponent is one fused multiply-add, and the constant 2^(k - rate * max) is
+// folded into the polynomial. It is within 3e-6 relative, so not exactly 1 at the maximum.
+template <class Real>
+class ExpBelow {
+ public:
+  using V = Vec<Real>;
+
+  // Whether k is small enough to share a float with the bits that the rounding sets.
+  static bool serves(Real rate, Real max) { return std::abs(rate * max) <= 4096; }
+
+  // Does nothing if the maximum is the one that it has.
+  HWY_INLINE void aim(Real rate, Real max) {
+    if (max == max_) return;
+    rate_ = rate;
+    max_ = max;
+    if constexpr (kIsFolded) {
+      const double exponent = static_cast<double>(rate) * max;
+      k_ = static_cast<Real>(std::floor(exponent));
+      floor_ = (k_ - kExponentBias<Real>) / rate;
+      const double constant = std::exp2(k_ - exponent);
+      for (size_t i = 0; i < kFit.size(); ++i) fit_[i] = static_cast<Real>(kFit[i] * constant);
+    }
+  }
+
+  Real max() const { return max_; }
+
+  HWY_INLINE ExpFactors<Real> factors(V x) const {
+    if constexpr (!kIsFolded) {
+      return Exp2<Real>(rate_).factors(x - splat(max_));
+    } else {
+#if HWY_TARGET == HWY_AVX3
+      // All three instructions round down, and they need no bound on x.
+      constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+      const V exponent = hn::MulSub(x, splat(rate_), splat(k_));
+      const V rounded{
+          _mm512_maskz_add_round_ps(kAllLanes, exponent.raw, splat(table::kRounder32).raw, kDown)};
+      const V f{_mm512_maskz_reduce_ps(kAllLanes, exponent.raw, 5 << 4 | kDown)};
+      return {table::look_up(rounded, exponent), polynomial(f, fit_)};
+#else
+      const V rounder = splat(kRounder<Real> + kExponentBias<Real> - k_);
+      const V bounded = at_least(x, splat(floor_));
+      const V rounded = hn::MulAdd(bounded, splat(rate_), rounder);
+      const V f = hn::MulAdd(bounded, splat(rate_), rounder - rounded);
+      return {lanes_as<Real>(hn::ShiftLeft<kMantissaBits<Real>>(lanes_as<uint32_t>(rounded))),
+              polynomial(f, fit_)};
+#endif
+    }
+  }
+
+ private:
+  // Without a fused multiply-add, rate * x would be rounded before k is subtracted.
+  static constexpr bool kIsFolded = sizeof(Real) == 4 && HWY_NATIVE_FMA;
+#if HWY_TARGET == HWY_AVX3
+  static constexpr std::array<double, 3> kFit = {1.000000053, 0.6931165631, 0.242840622};  // 2^f on [0, 1 / 32].
+#else
+  static constexpr std::array<double, 5> kFit = {0.9999992614, 0.693121814, 0.2402474484, 0.05591786603, 0.00957010383};  // 2^f on [-1 / 2, 1 / 2].
+#endif
+
+  Real rate_ = 1;
+  Real max_ = not_a_number<Real>();
+  Real k_ = 0;
+  Real floor_ = 0;
+  std::array<Real, kFit.size()> fit_{};
+};
+
+// shift_of in each lane.
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V shift_of_lanes(V max) {
+  return hn::IfThenZeroElse(hn::Eq(max, splat(-infinity<Real>())), max);
+}
 
 // The series of 2 atanh(s) / s in s^2, to the last bit of Real for |s| <= 0.172.
 template <class Real>
@@ -138,14 +250,14 @@ HWY_INLINE V log_one_plus(V x) {
   return hn::MulAdd(k, splat(std::numbers::ln2_v<Real>), s * polynomial(s * s, kAtanhSeries<Real>));
 }
 
-// LogitMap's cap, on vectors.
+// LogitMap::capped_logit and LogitMap::cap_derivative on vectors, for a map with a softcap.
 template <class Real>
 class Cap {
  public:
   using V = Vec<Real>;
 
   struct Capped {
-    V key;
+    V logit;
     V derivative;
   };
 
@@ -159,12 +271,24 @@ class Cap {
     const V tanh = hn::CopySign(e.minus_one / sum, x);
     const auto bypass = hn::Eq(magnitude, splat(infinity<Real>()));
     return {hn::IfThenElse(bypass, x, tanh),
-            hn::IfThenElse(bypass, splat(Real{1}), splat(Real{4}) * e.power / (sum * sum))};
+            hn::IfThenElse(bypass, splat(Real{1}), splat(Real{4}) * e.exp / (sum * sum))};
   }
 
  private:
   Exp2<Real> exp_;
 };
+
+// Caps `count` logits in place, and on to the end of the last vector. `derivatives` may be null.
+template <class Real>
+HWY_NOINLINE void apply_cap(const LogitMap<Real>& map, int64_t count, Real* logits,
+                            Real* derivatives) {
+  const Cap<Real> cap(map);
+  for (int64_t i = 0; i < count; i += kLanes<Real>) {
+    const auto capped = cap(load(logits + i));
+    store(capped.logit, logits + i);
+    if (derivatives != nullptr) store(capped.derivative, derivatives + i);
+  }
+}
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

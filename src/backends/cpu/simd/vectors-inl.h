@@ -1,5 +1,5 @@
-// Vectors of each stored type, loaded as float or double. This is the one place that mends what
-// Highway's releases and targets disagree on: half-precision conversions, and NaN in a maximum.
+// Vectors of each stored type, loaded as float or double. This is the one place that makes up for
+// what Highway's releases and targets disagree on: half-precision conversions, and NaN in a maximum.
 #if defined(LOGITKIT_CPU_SIMD_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
 #undef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
@@ -14,6 +14,10 @@
 #include <type_traits>
 
 #include "rules/number.h"
+
+// For a lambda in an inner loop, whose vectors would go through memory if it were called.
+#undef LK_INLINE_LAMBDA
+#define LK_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
@@ -71,6 +75,37 @@ HWY_INLINE V at_most(V v, V ceiling) {
 #endif
 }
 
+#if HWY_TARGET == HWY_AVX3
+// GCC 12 warns of an uninitialised vector inside some intrinsics that take no mask.
+inline constexpr __mmask16 kAllLanes = 0xFFFF;
+#endif
+
+// sum + a * b in the lanes where `condition` is not 0, and `sum` in the others, where `a` may be
+// infinite or NaN but `b` must be finite.
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V mul_add_unless_zero(V condition, V a, V b, V sum) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (sizeof(Real) == 4) {
+    const __mmask16 mask = _mm512_cmp_ps_mask(condition.raw, _mm512_setzero_ps(), _CMP_NEQ_UQ);
+    return V{_mm512_mask3_fmadd_ps(a.raw, b.raw, sum.raw, mask)};
+  }
+#endif
+  return hn::MulAdd(hn::IfThenZeroElse(hn::Eq(condition, splat(Real{0})), a), b, sum);
+}
+
+// count + 1 in the lanes where `condition` is not 0.
+template <class V, class Real = hn::TFromV<V>>
+HWY_INLINE V count_unless_zero(V condition, V count) {
+  const V one = splat(Real{1});
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (sizeof(Real) == 4) {
+    const __mmask16 mask = _mm512_cmp_ps_mask(condition.raw, _mm512_setzero_ps(), _CMP_NEQ_UQ);
+    return V{_mm512_mask_add_ps(count.raw, mask, count.raw, one.raw)};
+  }
+#endif
+  return count + hn::IfThenZeroElse(hn::Eq(condition, splat(Real{0})), one);
+}
+
 // The address may lie outside any object: a prefetch never faults.
 HWY_INLINE void prefetch(const void* base, int64_t byte_offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -106,6 +141,7 @@ HWY_INLINE hn::Vec<Bits> encode(BFloat16 /*type*/, Vec<float> v) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || \
     (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
 
+inline constexpr bool kIsNative = true;
 using Native = hn::Rebind<hwy::float16_t, Tag<float>>;
 
 HWY_INLINE Vec<float> decode(Float16 /*type*/, hn::Vec<Bits> bits) {
@@ -116,7 +152,9 @@ HWY_INLINE hn::Vec<Bits> encode(Float16 /*type*/, Vec<float> v) {
   return hn::BitCast(Bits(), hn::DemoteTo(Native(), v));
 }
 
-#else  // Highway's emulation loses infinities and truncates, so these follow math/number.h.
+#else  // Highway's emulation loses infinities and truncates, so these follow rules/number.h.
+
+inline constexpr bool kIsNative = false;
 
 HWY_INLINE Vec<float> decode(Float16 /*type*/, hn::Vec<Bits> bits) {
   const auto wide = hn::PromoteTo(Tag<int32_t>(), bits);
@@ -146,13 +184,22 @@ HWY_INLINE hn::Vec<Bits> encode(Float16 /*type*/, Vec<float> v) {
 
 }  // namespace half
 
+// Whether a half widens in one instruction, so that a kernel gains from reading halves directly.
+inline constexpr bool kConvertsHalvesQuickly = half::kIsNative;
+
 template <class T>
 HWY_INLINE Vec<RealOf<T>> load(const T* from) {
   if constexpr (std::is_floating_point_v<T>) {
     return hn::LoadU(Tag<T>(), from);
-#if HWY_TARGET == HWY_AVX2
+#if HWY_TARGET == HWY_AVX3
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     // One shuffle in place of a widening and a shift, which would compete with the exponentials.
+    const __m512i sources = _mm512_set_epi16(15, 0, 14, 0, 13, 0, 12, 0, 11, 0, 10, 0, 9, 0, 8, 0, 7, 0, 6, 0, 5, 0, 4, 0, 3, 0, 2, 0, 1, 0, 0, 0);
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    return Vec<float>{_mm512_castsi512_ps(
+        _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, sources, _mm512_castsi256_si512(halves)))};
+#elif HWY_TARGET == HWY_AVX2
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
     const auto halves = hn::LoadDup128(Tag<uint32_t>(), reinterpret_cast<const uint32_t*>(from));
     alignas(32) static constexpr uint32_t kUpper[] = {0x01008080, 0x03028080, 0x05048080,
                                                       0x07068080, 0x09088080, 0x0B0A8080,
@@ -196,8 +243,21 @@ HWY_INLINE Pair<RealOf<T>> load_pair(const T* from) {
   return {load(from), load(from + kLanes<RealOf<T>>)};
 }
 
-template <bool kStream, class T>
+// kMayFlush allows subnormal numbers to be stored as zeros.
+template <bool kStream, bool kMayFlush = false, class T>
 HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kMayFlush && std::is_same_v<T, BFloat16>) {
+    // One instruction in place of thirteen. It is not part of the target, hence the assembly.
+    if (HWY_LIKELY(__builtin_cpu_supports("avx512bf16"))) {
+      Vec<uint16_t> packed;
+      asm volatile("vcvtne2ps2bf16 %1, %2, %0"
+                   : "=v"(packed.raw)
+                   : "v"(pair.first.raw), "v"(pair.second.raw));
+      return put<kStream>(packed, to);
+    }
+  }
+#endif
   if constexpr (std::is_floating_point_v<T>) {
     put<kStream>(pair.first, to);
     put<kStream>(pair.second, to + kLanes<T>);

@@ -1,0 +1,190 @@
+// The row reduction under the loss, the softmax family and entropy.
+//
+// The first pass scans each row for its statistics: the maximum, the sum of the other exponentials,
+// and any further sums that the operator defines. The operator turns these into its results for
+// each position, and into factors from which the second pass writes one output for each element.
+//
+// An operator derives from RowOperator for its work on positions, and states its formulas for one
+// vector of elements as described in loops-inl.h. The reduction deals with dtypes, strides, the
+// softcap, threads and the cache.
+#if defined(LOGITKIT_CPU_ROWS_REDUCTION_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOGITKIT_CPU_ROWS_REDUCTION_INL_H_
+#undef LOGITKIT_CPU_ROWS_REDUCTION_INL_H_
+#else
+#define LOGITKIT_CPU_ROWS_REDUCTION_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "backends/cpu/rows/panel-inl.h"
+#include "backends/cpu/simd/exp-inl.h"
+#include "core/runtime.h"
+#include "problems/operands.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace logitkit::cpu::HWY_NAMESPACE {
+
+inline constexpr int kMostInputs = 2;
+inline constexpr int kMostSums = 2;
+inline constexpr int kMostFactors = 2;
+
+// The statistics of each position of a tile. The first two are as in RowStats, for each input that
+// holds logits.
+template <class Number>
+struct TileStats {
+  alignas(kCacheLine) Number max[kMostInputs][kTilePositions];
+  Number sum_exp_others[kMostInputs][kTilePositions];
+  Number sums[kMostSums][kTilePositions];
+};
+
+// A tile's positions and what is known of each. Loops over these arrays may run on to the end of
+// the last vector.
+template <class Real>
+struct RowTile : TilePositions {
+  int64_t index;
+  TileStats<Real> stats;
+  // 1 for a row that is computed. A row with 0 or NaN here is not read, and its output is filled
+  // with that value.
+  Real active[kTilePositions];
+  // What Elements::exp is multiplied by in the second pass.
+  Real exp_scale[kMostInputs][kTilePositions];
+  Real factors[kMostFactors][kTilePositions];
+  // If RowOperator::has_targets: a class, or a negative number, and the output at that class.
+  int64_t target[kTilePositions];
+  Real at_target[kTilePositions];
+
+  // The capped logits of whole rows, if the scan has left them in a panel, and otherwise null.
+  const Real* panel;
+  // The reduction's workspace: the exponentials that the scan keeps for the second pass, and for
+  // each block of them the maximum that was subtracted.
+  Real* exps;
+  Real* block_maxima;
+};
+
+// Memory that a later block will read. A loop prefetches from it at its own pace, so that the wait
+// for memory overlaps the arithmetic.
+struct Lookahead {
+  const void* data;
+  int64_t offset;  // These three are in bytes.
+  int64_t position_stride;
+  int64_t class_stride;
+
+  HWY_INLINE void fetch(int64_t position, int64_t c) const {
+    prefetch(data, offset + position * position_stride + c * class_stride);
+  }
+};
+
+// Dense arrays that hold some classes of some positions of a tile: either rows or panels.
+template <class Real>
+struct Block {
+  int64_t first_position;
+  int64_t num_positions;
+  int64_t first_class;
+  int64_t num_classes;
+  // Of the inputs and the output. Panels always hold Real.
+  DType dtype;
+  Rows<const void> inputs[kMostInputs];
+  Lookahead ahead[kMostInputs];
+  // exp(logit - max) of the first input, which a scan stores and the second pass reads. May be null.
+  Rows<Real> exps;
+
+  // The rest is for the second pass.
+  Real exps_decay;                // Rescales `exps` from their block's maximum to their row's.
+  Rows<const Real> cap_derivatives;  // Multiplies the output. May be null.
+  Rows<void> output;
+  Lookahead output_ahead;
+  bool stream;
+};
+
+// The loops of the first pass. ScanLoops makes them from an operator's formulas.
+template <class Real>
+class Scan {
+ public:
+  int num_inputs;
+  int num_logit_inputs;  // The inputs that have a maximum and exponentials. They come first.
+  int num_sums;
+
+  // These two set the statistics of the block's positions to those of the block alone.
+  virtual void scan_rows(const Block<Real>& block, const Real* active,
+                         TileStats<Real>& stats) const = 0;
+  virtual void scan_panel(const Block<Real>& block, TileStats<Real>& stats) const = 0;
+  // Adds a block of one row to `total`, whose maxima it does not exceed.
+  virtual void add_below(const Block<Real>& block, const ExpBelow<Real>* exp,
+                         TileStats<double>& total) const = 0;
+  // Merges the statistics of positions [begin, end) into `total`.
+  virtual void merge(const TileStats<Real>& part, int64_t begin, int64_t end,
+                     TileStats<double>& total) const = 0;
+
+ protected:
+  ~Scan() = default;
+};
+
+// The loops of the second pass. WriteLoops makes them from an operator's formula.
+template <class Real>
+class Write {
+ public:
+  int num_inputs;
+  int num_logit_inputs;
+  bool reads_only_exps;     // Of the first input, so that a scan should keep them.
+  bool is_logits_gradient;  // So that a softcap multiplies it by its derivative.
+
+  virtual void write_rows(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
+  virtual void write_panel(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
+
+ protected:
+  ~Write() = default;
+};
+
+// A tensor, and the index of its strides in the operator's layout of positions.
+template <class Void>
+struct RowOperand {
+  AxisTensor<Void> tensor;
+  int operand;
+};
+
+template <class Real>
+class RowOperator {
+ public:
+  int64_t num_positions = 0;
+  int64_t num_classes = 0;
+  bool classes_are_inner = false;
+  RowOperand<const void> inputs[kMostInputs] = {};
+  LogitMap<Real> maps[kMostInputs] = {LogitMap<Real>::of(1, 0), LogitMap<Real>::of(1, 0)};
+  RowOperand<void> output = {};  // May be the first input itself.
+  bool has_targets = false;
+  int64_t first_target = 0;  // The RowTile::target that stands for class 0.
+
+  // Whether vectors run along rows, and not across the positions of panels. A small stride means
+  // that few positions lie between the classes, perhaps too few to fill a panel's vectors.
+  bool runs_along_rows() const {
+    if (classes_are_inner) return num_classes >= kShortestRow;
+    return num_classes > 1024 && std::abs(inputs[0].tensor.stride) < 8;
+  }
+
+  // A tile of rows stays in the L2 cache between the two passes.
+  int64_t tile_size() const {
+    if (!runs_along_rows()) return kTilePositions;
+    return std::clamp<int64_t>(16384 / num_classes, 1, kTilePositions);
+  }
+  int64_t num_tiles() const { return ceil_div(num_positions, tile_size()); }
+
+  // Locates tile number `tile.index`, and sets `active` and `target`.
+  virtual void open(RowTile<Real>& tile) const = 0;
+  // Writes each position's results, and sets what the second pass reads. `tile.stats` covers whole
+  // rows by now, or must be set here if there is no scan.
+  virtual void finish(RowTile<Real>& tile) const = 0;
+
+ protected:
+  ~RowOperator() = default;
+};
+
+// Runs an operator. Either pass may be null. The results' bits do not depend on the number of
+// threads. It is compiled in reduction.cpp, for float and double.
+template <class Real>
+void reduce_rows(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
+                 const Write<Real>* write);
+
+}  // namespace logitkit::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
