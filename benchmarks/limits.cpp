@@ -44,8 +44,7 @@ float exponentiate_part(int64_t count) {
   constexpr int64_t kN = kLanes<float>;
   alignas(kCacheLine) float block[kBlock];
   for (int64_t i = 0; i < kBlock; ++i) block[i] = -static_cast<float>(i % 17);
-  ExpBelow<float> exp;
-  exp.aim(std::numbers::log2e_v<float>, 1);
+  const GuessedExp<float> exp(std::numbers::log2e_v<float>, 1);
   auto even = splat(0.0F);
   auto odd = even;
   for (int64_t i = 0; i < count; i += 2 * kN) {

@@ -176,10 +176,7 @@ class Loss final : public RowOperator<Real> {
     if (rules_.map.has_cap() && !problem_.is_soft()) {
       apply_cap(rules_.map, size, +at.target_logit, +at.cap_derivative);
     }
-    mark_rows_without_probabilities(tile);
-    for (int64_t p = 0; p < size; p += kLanes<Real>) {
-      store(log_one_plus(load(stats.sum_exp_others[0] + p)), at.log_sum + p);
-    }
+    find_log_sums(problem_, tile, +at.log_sum);
     if (problem_.stats_out != nullptr) save_stats(tile, at);
     totals_[tile.index].weight = read_target_weights(tile, at.target_weight);
     if (problem_.loss.data != nullptr) write_losses(tile, at);
@@ -188,7 +185,7 @@ class Loss final : public RowOperator<Real> {
 
  private:
   // Up to this many classes, selecting a target's logit from a panel beats loading it.
-  static constexpr int64_t kMostSelectedClasses = 24;
+  static constexpr int64_t kMostSelectedClasses = 4;
 
   // What PositionFacts holds beside the statistics, for each position of a tile.
   struct Positions {
@@ -205,10 +202,7 @@ class Loss final : public RowOperator<Real> {
 
   template <class Sums, class Formula>
   void reduce(const Sums& sums, const Formula& formula) const {
-    const ScanLoops<Real, Sums> scan(*this, sums);
-    const WriteLoops<Real, Formula> write(*this, formula);
-    reduce_rows<Real>(runtime_, *this, problem_.stats_in == nullptr ? &scan : nullptr,
-                      writes_ ? &write : nullptr);
+    reduce_rows(runtime_, *this, sums, problem_.stats_in == nullptr, formula, writes_);
   }
 
   template <Spread kSpread>
@@ -261,9 +255,12 @@ class Loss final : public RowOperator<Real> {
       std::copy_n(tile.stats.max[0], size, at.target_logit);
     } else if (problem_.is_slice() && problem_.stats_in != nullptr) {
       return;  // They were among the saved statistics.
-    } else if (tile.panel == nullptr || problem_.is_slice() || rules_.map.has_cap() ||
-               this->num_classes > kMostSelectedClasses) {
+    } else if (tile.panel == nullptr || problem_.is_slice() || rules_.map.has_cap()) {
       load_target_logits(problem_, tile, +at.target_logit);
+    } else if (this->num_classes > kMostSelectedClasses) {
+      for (int64_t p = 0; p < size; ++p) {
+        at.target_logit[p] = tile.panel[std::max<int64_t>(tile.target[p], 0) * kPanelPitch + p];
+      }
     } else {
       for (int64_t p = 0; p < size; ++p) {
         at.target_logit[p] = static_cast<Real>(static_cast<int32_t>(tile.target[p]));

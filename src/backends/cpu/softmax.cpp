@@ -116,9 +116,7 @@ class Softmax final : public RowOperator<Real> {
  private:
   template <class Sums, class Formula>
   void reduce(Runtime& runtime, const Sums& sums, const Formula& formula) const {
-    const ScanLoops<Real, Sums> scan(*this, sums);
-    const WriteLoops<Real, Formula> write(*this, formula);
-    reduce_rows<Real>(runtime, *this, &scan, problem_.writes_elements() ? &write : nullptr);
+    reduce_rows(runtime, *this, sums, true, formula, problem_.writes_elements());
   }
 
   template <class Visitor>

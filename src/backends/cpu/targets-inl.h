@@ -110,13 +110,21 @@ void read_upstream(const CrossEntropyProblem& problem, double scale, const TileP
   }
 }
 
-// Replaces each sum_exp_others by RowStats::others_or_nan.
+// Replaces each sum_exp_others by RowStats::others_or_nan, and writes its log1p to `log_sums`.
+// Memory would idle meanwhile, so it also prefetches the next tile's ids.
 template <class Real>
-HWY_INLINE void mark_rows_without_probabilities(RowTile<Real>& tile) {
-  Real* others = tile.stats.sum_exp_others[0];
+void find_log_sums(const CrossEntropyProblem& problem, RowTile<Real>& tile, Real* HWY_RESTRICT log_sums) {
+  const Run& last = tile.runs().back();
+  const InStrip ids = along_run(tile, problem.target, CrossEntropyProblem::kTarget, last).from(last.length);
+  const int64_t id_size = problem.is_soft() ? 0 : dtype_size(ids.dtype);
+  const Real* HWY_RESTRICT max = tile.stats.max[0];
+  Real* HWY_RESTRICT others = tile.stats.sum_exp_others[0];
   for (int64_t p = 0, size = tile.size; p < size; p += kLanes<Real>) {
-    const auto has_max = hn::Gt(load(tile.stats.max[0] + p), splat(-infinity<Real>()));
-    store(hn::IfThenElse(has_max, load(others + p), splat(not_a_number<Real>())), others + p);
+    for (int64_t i = 0; i < kLanes<Real>; i += 8) prefetch(ids.data, (ids.offset + p + i) * id_size);
+    const auto has_max = hn::Gt(load(max + p), splat(-infinity<Real>()));
+    const auto sum = hn::IfThenElse(has_max, load(others + p), splat(not_a_number<Real>()));
+    store(sum, others + p);
+    store(log_one_plus(sum), log_sums + p);
   }
 }
 

@@ -61,9 +61,7 @@ class Logprobs final : public RowOperator<Real> {
   }
 
   void run(Runtime& runtime) const {
-    const ScanLoops<Real, Entropy<Real>> scan(*this, {});
-    const WriteLoops<Real, Entropy<Real>> write(*this, {});
-    reduce_rows<Real>(runtime, *this, &scan, tokens_.grad.data != nullptr ? &write : nullptr);
+    reduce_rows(runtime, *this, Entropy<Real>(), true, Entropy<Real>(), tokens_.grad.data != nullptr);
   }
 
   void open(RowTile<Real>& tile) const override {
@@ -77,8 +75,9 @@ class Logprobs final : public RowOperator<Real> {
     alignas(kCacheLine) Real cap_derivatives[kTilePositions];
     load_target_logits(tokens_, tile, +logits);
     if (map().has_cap()) apply_cap(map(), size, +logits, +cap_derivatives);
-    mark_rows_without_probabilities(tile);
-    if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr) write_results(tile, logits);
+    alignas(kCacheLine) Real log_sums[kTilePositions];
+    find_log_sums(tokens_, tile, +log_sums);
+    if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr) write_results(tile, logits, log_sums);
     if (problem_.correct != nullptr) write_correct(tile, logits);
     if (tokens_.grad.data == nullptr) return;
     find_gradient_factors(tile, logits);
@@ -104,16 +103,13 @@ class Logprobs final : public RowOperator<Real> {
         });
   }
 
-  void write_results(const RowTile<Real>& tile, const Real* logits) const {
+  void write_results(const RowTile<Real>& tile, const Real* logits, const Real* log_sums) const {
     const LogitMap<Real> map = this->maps[0];
     const int64_t size = tile.size;
     alignas(kCacheLine) Real logprobs[kTilePositions];
     alignas(kCacheLine) Real entropies[kTilePositions];
-    for (int64_t p = 0; p < size; p += kLanes<Real>) {
-      store(log_one_plus(load(tile.stats.sum_exp_others[0] + p)), entropies + p);
-    }
     for (int64_t p = 0; p < size; ++p) {
-      const Real log_sum = entropies[p];
+      const Real log_sum = log_sums[p];
       const Real gap = scaled_gap(tile.stats.max[0][p], logits[p], map.gap_scale);
       logprobs[p] = weighted(tile.active[p], -map.gap_slope * gap - log_sum);
       entropies[p] = weighted(tile.active[p], row_at(tile, p).entropy(map.slope, log_sum));
@@ -135,16 +131,16 @@ class Logprobs final : public RowOperator<Real> {
     for (const Run& run : tile.runs()) {
       for (int64_t i = 0, p = run.at; i < run.length; ++i, ++p) {
         const Real others = tile.stats.sum_exp_others[0][p];
-        const bool at_max = tile.active[p] == 1 && others == others && tile.stats.max[0][p] - logits[p] == 0;
-        // A second class at the maximum would add 1 to the others, so below that there is no tie.
+        const bool may_lead = tile.active[p] == 1 && others == others && tile.stats.max[0][p] - logits[p] <= 0;
+        // Any other class at or above `max` adds at least 1 to the others.
         problem_.correct[tile.first + p] =
-            at_max && (others < Real{0.5} || wins_ties(rows.row(run, i), tile.target[p], logits[p]));
+            may_lead && (others < Real{0.5} || is_argmax(rows.row(run, i), tile.target[p], logits[p]));
       }
     }
   }
 
   // Whether no class before `id` reaches its capped logit, and none after it exceeds that.
-  bool wins_ties(const InStrip& row, int64_t id, Real logit) const {
+  bool is_argmax(const InStrip& row, int64_t id, Real logit) const {
     constexpr int64_t kPiece = 1024;
     alignas(kCacheLine) Real buffer[kPiece];
     int losses = 0;

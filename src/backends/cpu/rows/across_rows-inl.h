@@ -23,33 +23,31 @@ class PanelPasses {
   PanelPasses(const Job<Real>& job, Workspace& workspace)
       : job_(job),
         op_(job.op),
-        holds_rows_(job.scan != nullptr && Pieces(op_.num_classes, kSpan).count() == 1) {
+        holds_rows_(Pieces(op_.num_classes, kSpan).count() == 1) {
     // With a spare line for write_targets.
     const int64_t size = (std::min(op_.num_classes, kLongestPanel) + 1) * kPanelPitch;
     for (int k = 0; k < job.num_inputs(); ++k) inputs_[k] = workspace.take<Real>(size);
     if (job.write == nullptr) return;
     result_ = workspace.take<Real>(size);
-    if (job.write->is_logits_gradient && op_.maps[0].has_cap()) {
-      derivatives_ = workspace.take<Real>(size);
-    }
+    if (job.applies_cap_derivative()) derivatives_ = workspace.take<Real>(size);
   }
 
   void equip(RowTile<Real>& tile, const RowTile<Real>* /*twin*/, Workspace& /*workspace*/) const {
     if (holds_rows_) tile.panel = inputs_[0];
   }
 
+  void open(const RowTile<Real>& tile) {
+    if (holds_rows_) load_inputs(tile, 0, op_.num_classes);
+  }
+
   void scan(RowTile<Real>& tile, int64_t begin, int64_t count, TileStats<Real>& stats) {
-    Block<Real> block = block_of(tile, begin, count);
-    for (int k = 0; k < job_.scan->num_inputs; ++k) load_input(tile, k, block);
-    job_.scan->scan_panel(block, stats);
+    if (!holds_rows_) load_inputs(tile, begin, count);
+    job_.scan->scan_panel(block_of(begin, count, tile.size), stats);
   }
 
   void write(const RowTile<Real>& tile, int64_t begin, int64_t count) {
-    Block<Real> block = block_of(tile, begin, count);
-    for (int k = holds_rows_ ? job_.scan->num_inputs : 0; k < job_.write->num_inputs; ++k) {
-      load_input(tile, k, block);
-    }
-    job_.write->write_panel(block, tile);
+    if (!holds_rows_) load_inputs(tile, begin, count);
+    job_.write->write_panel(block_of(begin, count, tile.size), tile);
     if (op_.has_targets) write_targets(tile, op_.first_target + begin, count);
     store_panel(result_, patch_of(tile, op_.output.tensor, op_.output.operand, begin, count),
                 job_.stream);
@@ -63,14 +61,14 @@ class PanelPasses {
   void flush() {}
 
  private:
-  Block<Real> block_of(const RowTile<Real>& tile, int64_t begin, int64_t count) const {
+  Block<Real> block_of(int64_t begin, int64_t count, int64_t num_positions) const {
     Block<Real> block;
-    block.num_positions = tile.size;
+    block.num_positions = num_positions;
     block.first_class = begin;
     block.num_classes = count;
     for (int k = 0; k < kMostInputs; ++k) {
       block.inputs[k] = {inputs_[k], kPanelPitch};
-      block.ahead[k] = {inputs_[0], 0, 0, 0};
+      block.ahead[k] = ahead_[k];
     }
     block.exps = {holds_rows_ && job_.wants_exps() ? result_ : nullptr, kPanelPitch};
     block.cap_derivatives = {derivatives_, kPanelPitch};
@@ -78,29 +76,34 @@ class PanelPasses {
     return block;
   }
 
-  void load_input(const RowTile<Real>& tile, int k, Block<Real>& block) const {
-    const auto& [tensor, operand] = op_.inputs[k];
-    const auto patch = patch_of(tile, tensor, operand, block.first_class, block.num_classes);
-    load_panel(patch, inputs_[k]);
-    if (tile.num_runs <= 2) block.ahead[k] = next_panel(patch, block.first_class);
-    for (int64_t c = 0; c < block.num_classes && op_.maps[k].has_cap(); ++c) {
-      const bool differentiates = k == 0 && derivatives_ != nullptr;
-      apply_cap(op_.maps[k], tile.size, inputs_[k] + c * kPanelPitch,
-                differentiates ? derivatives_ + c * kPanelPitch : nullptr);
+  void load_inputs(const RowTile<Real>& tile, int64_t begin, int64_t count) {
+    for (int k = 0; k < job_.num_inputs(); ++k) {
+      const auto patch = patch_of(tile, op_.inputs[k].tensor, op_.inputs[k].operand, begin, count);
+      load_panel(patch, inputs_[k]);
+      ahead_[k] = next_panel(patch, begin);
+      for (int64_t c = 0; c < count && op_.maps[k].has_cap(); ++c) {
+        const bool differentiates = k == 0 && derivatives_ != nullptr;
+        apply_cap(op_.maps[k], tile.size, inputs_[k] + c * kPanelPitch,
+                  differentiates ? derivatives_ + c * kPanelPitch : nullptr);
+      }
     }
   }
 
   // The tile's next span, or after its last span the first of the positions that follow in memory.
-  Lookahead next_panel(const Patch<const void>& patch, int64_t first_class) const {
+  Lookahead next_panel(const Patch<const void>& patch, int64_t begin) const {
     const InStrip& classes = patch.classes;
     const auto runs = patch.tile.runs();
-    const InStrip next = first_class + patch.num_classes < op_.num_classes
+    if (runs.size() > 2) return {inputs_[0], 0, 0, 0};  // Short runs are left to the processor.
+    const InStrip next = begin + patch.num_classes < op_.num_classes
                              ? patch.row(runs.front(), 0).from(patch.num_classes)
-                             : patch.row(runs.back(), runs.back().length).from(-first_class);
+                             : patch.row(runs.back(), runs.back().length).from(-begin);
     const int64_t size = classes.element_size();
-    // Short rows lie side by side, so there each class fetches its share of a vector's rows.
-    const int64_t class_stride = classes.stride == 1 ? kLanes<Real> : classes.stride;
-    return {classes.data, next.offset * size, patch.position_stride() * size, class_stride * size};
+    if (!op_.classes_are_inner) {
+      return {classes.data, next.offset * size, patch.position_stride() * size, classes.stride * size};
+    }
+    // Short rows lie one after another, so they are fetched as one array.
+    const int64_t step = std::min(ceil_div(patch.position_stride() * size, patch.num_classes), 2 * size);
+    return {classes.data, next.offset * size, step, kTilePositions * step};
   }
 
   // A target outside the panel goes to the spare line after it, which saves a branch.
@@ -113,9 +116,10 @@ class PanelPasses {
 
   const Job<Real>& job_;
   const RowOperator<Real>& op_;
-  // Whether the second pass finds the panels as the scan left them, with whole rows.
+  // Whether a panel holds whole rows, so that it is loaded once for both passes.
   bool holds_rows_;
   Real* inputs_[kMostInputs] = {};
+  Lookahead ahead_[kMostInputs] = {};
   Real* derivatives_ = nullptr;
   Real* result_ = nullptr;
 };

@@ -7,15 +7,13 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "backends/cpu/rows/passes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
-
-// A block is read twice, for its maximum and then for its sums, so it must stay in the L1 cache.
-inline constexpr int64_t kBlock = 1024;
 
 // One worker's buffers, and the passes that use them. A long row is taken a block at a time, and
 // short rows as many at a time as fill a block.
@@ -30,73 +28,71 @@ class RowPasses {
         op_(job.op),
         blocks_(op_.num_classes, kBlock),
         rows_per_block_(ceil_div(kBlock, op_.num_classes)),
-        dtype_(dtype_of_blocks(job)),
-        keeps_exps_(job.wants_exps() && op_.num_classes <= kLongestKeptRow) {}
+        exps_pitch_(ceil_div(op_.num_classes, kShortestRow) * kShortestRow),
+        keeps_exps_(job.wants_exps() && op_.num_classes <= kLongestKeptRow) {
+    const DType stored = op_.inputs[0].tensor.dtype;
+    const auto is_dense = [&](const auto& operand) {
+      return operand.tensor.dtype == stored && operand.tensor.stride == 1;
+    };
+    is_direct_ = (kConvertsHalvesQuickly || stored == dtype_of<Real>()) &&
+                 (job.write == nullptr || is_dense(op_.output));
+    for (int k = 0; k < job.num_inputs(); ++k) {
+      is_direct_ = is_direct_ && is_dense(op_.inputs[k]) && !op_.maps[k].has_cap();
+    }
+    dtype_ = is_direct_ ? stored : dtype_of<Real>();
+  }
 
   // Gives a tile its workspace. A worker's two tiles share `exps`: see write_later.
   void equip(RowTile<Real>& tile, const RowTile<Real>* twin, Workspace& workspace) const {
     if (!keeps_exps_) return;
     const int64_t rows = std::min(op_.tile_size(), op_.num_positions);
-    tile.exps = twin != nullptr ? twin->exps : workspace.take<Real>(rows * exps_pitch());
-    tile.block_maxima = workspace.take<Real>(rows * blocks_.count());
+    tile.exps = twin != nullptr ? twin->exps : workspace.take<Real>(rows * exps_pitch_);
+    tile.references = workspace.take<Real>(rows * blocks_.count());
   }
+
+  void open(const RowTile<Real>& /*tile*/) {}
 
   void scan(RowTile<Real>& tile, int64_t begin, int64_t count, TileStats<Real>& stats) {
     for_each_group(tile, [&](const Run& rows) HWY_ATTR {
       if (blocks_.count() > 1) return scan_long_row(tile, rows, begin, count, stats);
-      job_.scan->scan_rows(load_for_scan(tile, rows, 0, count), tile.active, stats);
+      job_.scan->scan_rows(block_to_scan(tile, rows, 0), tile.active, stats);
     });
   }
 
   void write(const RowTile<Real>& tile, int64_t begin, int64_t count) {
+    const int64_t first = begin / kBlock;
+    const int64_t end = first + Pieces(count, kBlock).count();
     for_each_group(tile, [&](const Run& rows) HWY_ATTR {
-      const int64_t first = begin / kBlock;
-      const int64_t end = first + Pieces(count, kBlock).count();
       for (int64_t b = first; b < end; ++b) write_block(tile, rows, b);
     });
   }
 
   // Writes a tile that has just been scanned. Long rows are deferred: the scan of the next tile
-  // writes one block of this one before each of its own, so that memory reads and writes at once.
-  // That also frees each block of `exps` just before the scan stores into it.
+  // writes a block of this one with each block of its own, so that memory reads and writes at once.
+  // That also frees each part of `exps` just before the scan stores into it.
   void write_later(const RowTile<Real>& tile) {
     flush();
     if (blocks_.count() == 1) return write(tile, 0, op_.num_classes);
-    deferred_ = {&tile, tile.runs().data(), 0, 0};
+    deferred_ = {&tile, tile.runs().data(), tile.part_of(tile.runs().front(), 0, 1), 0};
   }
 
-  void flush() { write_deferred(kTilePositions, 0); }
+  void flush() { write_deferred_before(kTilePositions, 0); }
 
  private:
   // A longer row's exponentials would not stay in any cache.
   static constexpr int64_t kLongestKeptRow = int64_t{1} << 19;
+  // With fewer blocks, scanning one of them twice costs more than a guess saves.
+  static constexpr int64_t kFewestGuessedBlocks = 6;
   // Short rows come to less than two blocks, and the cap runs on to the end of a vector.
   static constexpr int64_t kBufferSize = 2 * kBlock + kShortestRow;
 
   // The next block to be written of a deferred tile.
   struct DeferredStores {
-    const RowTile<Real>* tile;
+    const RowTile<Real>* tile;  // Null if there is none.
     const Run* run;
-    int64_t position;
+    Run row;
     int64_t block;
   };
-
-  // Half-precision tensors are read and written where they lie if all are dense and of one dtype.
-  // Otherwise blocks hold Real, and any tensor that does not is staged through a buffer.
-  static DType dtype_of_blocks(const Job<Real>& job) {
-    const RowOperator<Real>& op = job.op;
-    const DType dtype = op.inputs[0].tensor.dtype;
-    const auto is_dense = [&](const auto& operand) {
-      return operand.tensor.dtype == dtype && operand.tensor.stride == 1;
-    };
-    bool direct = kConvertsHalvesQuickly && (job.write == nullptr || is_dense(op.output));
-    for (int k = 0; k < job.num_inputs(); ++k) {
-      direct = direct && is_dense(op.inputs[k]) && !op.maps[k].has_cap();
-    }
-    return direct ? dtype : dtype_of<Real>();
-  }
-
-  int64_t exps_pitch() const { return ceil_div(op_.num_classes, kShortestRow) * kShortestRow; }
 
   template <class Visitor>
   HWY_INLINE void for_each_group(const RowTile<Real>& tile, const Visitor& visit) const {
@@ -107,28 +103,27 @@ class RowPasses {
     }
   }
 
+  // Making blocks.
+
   // Runs a block ahead along a long row, and two blocks' worth of rows ahead of short ones.
   template <class Void>
   HWY_INLINE Lookahead lookahead(const Patch<Void>& patch, const Run& rows) const {
     const int64_t size = patch.classes.element_size();
-    const int64_t lead = blocks_.count() > 1 ? kLeadBytes / size * patch.classes.stride
+    const int64_t lead = blocks_.count() > 1 ? kLead * patch.classes.stride
                                              : 2 * rows_per_block_ * patch.position_stride();
     return {patch.classes.data, (patch.row(rows, 0).offset + lead) * size,
             patch.position_stride() * size, patch.classes.stride * size};
   }
-  static constexpr int64_t kLeadBytes = (kBlock + 1024) * 4;
+  const int64_t kLead = atoi(getenv("LEAD")?:"1024");
 
-  HWY_INLINE Block<Real> empty_block(const RowTile<Real>& tile, const Run& rows, int64_t begin,
-                                     int64_t count) const {
-    Block<Real> block;
+  HWY_INLINE void locate(const RowTile<Real>& tile, const Run& rows, int64_t begin, int64_t count,
+                         Block<Real>& block) const {
     block.first_position = rows.at;
     block.num_positions = rows.length;
     block.first_class = begin;
     block.num_classes = count;
     block.dtype = dtype_;
-    block.exps = {keeps_exps_ ? tile.exps + rows.at * exps_pitch() + begin : nullptr, exps_pitch()};
-    block.cap_derivatives = {};
-    return block;
+    block.exps = {keeps_exps_ ? tile.exps + rows.at * exps_pitch_ + begin : nullptr, exps_pitch_};
   }
 
   HWY_INLINE void load_input(const RowTile<Real>& tile, const Run& rows, int k, Block<Real>& block,
@@ -148,137 +143,221 @@ class RowPasses {
     block.inputs[k] = {staged_[k], count};
   }
 
-  HWY_INLINE Block<Real> load_for_scan(const RowTile<Real>& tile, const Run& rows, int64_t begin,
-                                       int64_t count) {
-    Block<Real> block = empty_block(tile, rows, begin, count);
+  // Blocks [b, b + count) as one. There is more than one only if nothing is staged.
+  HWY_INLINE Block<Real> block_to_scan(const RowTile<Real>& tile, const Run& rows, int64_t b,
+                                       int64_t count = 1) {
+    Block<Real> block;
+    locate(tile, rows, blocks_.begin(b), (count - 1) * kBlock + blocks_.length(b + count - 1), block);
     for (int k = 0; k < job_.scan->num_inputs; ++k) load_input(tile, rows, k, block);
     return block;
   }
 
-  // Most blocks of a long row stay below the maximum so far, and take the short exponential. A
-  // block that exceeds it is scanned as a row of its own, and merged.
+  // The first pass over long rows.
+
   void scan_long_row(const RowTile<Real>& tile, const Run& row, int64_t begin, int64_t count,
                      TileStats<Real>& stats) {
-    const Scan<Real>& scan = *job_.scan;
     const int64_t p = row.at;
-    if (tile.active[p] != 1) return clear_stats(p, stats);
-    ExpBelow<Real> exp[kMostInputs];
-    Real max[kMostInputs];
+    if (tile.active[p] != 1) {
+      for (int k = 0; k < kMostInputs; ++k) stats.max[k][p] = stats.sum_exp_others[k][p] = 0;
+      for (int j = 0; j < kMostSums; ++j) stats.sums[j][p] = 0;
+      return;
+    }
     const int64_t first = begin / kBlock;
-    for (int64_t b = first, end = first + Pieces(count, kBlock).count(); b < end; ++b) {
-      write_deferred(p, b + 1);
-      const Block<Real> block = load_for_scan(tile, row, blocks_.begin(b), blocks_.length(b));
-      bool is_below = b > first;
-      for (int k = 0; k < scan.num_logit_inputs && is_below; ++k) {
-        is_below = ExpBelow<Real>::serves(op_.maps[k].slope_log2, max[k]) &&
-                   !any_above(block.inputs[k].data, block.num_classes, max[k]);
-      }
-      if (is_below) {
-        for (int k = 0; k < scan.num_logit_inputs; ++k) exp[k].aim(op_.maps[k].slope_log2, max[k]);
-        scan.add_below(block, exp, total_);
-      } else {
-        scan.scan_rows(block, tile.active, stats);
-        if (b == first) {
-          copy_stats(scan, stats, p, p + 1, total_);
-        } else {
-          scan.merge(stats, p, p + 1, total_);
-        }
-        // It is kept as it was read, because narrowing total_.max would flush a subnormal one.
-        for (int k = 0; k < scan.num_logit_inputs; ++k) {
-          if (b == first || stats.max[k][p] > max[k]) max[k] = stats.max[k][p];
-        }
-      }
-      if (keeps_exps_) {
-        tile.block_maxima[p * blocks_.count() + b] = is_below ? max[0] : stats.max[0][p];
-      }
-    }
-    copy_stats(scan, total_, p, p + 1, stats);
+    const int64_t end = first + Pieces(count, kBlock).count();
+    const int64_t whole = blocks_.length(end - 1) == kBlock ? end : end - 1;
+    const bool guessed =
+        whole - first >= kFewestGuessedBlocks && scan_guessed(tile, row, first, whole, stats);
+    for (int64_t b = guessed ? whole : first; b < end; ++b) scan_exactly(tile, row, b, b == first, stats);
+    copy_stats(*job_.scan, total_, p, p + 1, stats);
   }
 
-  HWY_INLINE bool any_above(const void* logits, int64_t count, Real max) const {
-    bool found = false;
-    visit_block_type<Real>(dtype_, [&](auto type) HWY_ATTR {
-      found = exceeds(static_cast<const decltype(type)*>(logits), count, max);
+  // Scans block `b` against its own maximum, and merges it into `total_`.
+  void scan_exactly(const RowTile<Real>& tile, const Run& row, int64_t b, bool is_first,
+                    TileStats<Real>& scratch) {
+    const int64_t p = row.at;
+    write_deferred_before(p, b + 1);
+    job_.scan->scan_rows(block_to_scan(tile, row, b), tile.active, scratch);
+    if (keeps_exps_) tile.references[p * blocks_.count() + b] = scratch.max[0][p];
+    if (is_first) return copy_stats(*job_.scan, scratch, p, p + 1, total_);
+    job_.scan->merge_row(scratch, p, total_);
+  }
+
+  // Scans blocks [first, end) into `total_` in one pass, with the first block's maximum as a guess
+  // at that of all. A class that has most of the probability must be left out of the sum, so the
+  // block with the largest sum is then scanned again, exactly. Returns false if the guess was of no
+  // use: it was infinite, huge or far too low, or there was a NaN.
+  bool scan_guessed(const RowTile<Real>& tile, const Run& row, int64_t first, int64_t end,
+                    TileStats<Real>& scratch) {
+    const int num_logits = job_.scan->num_logit_inputs;
+    const int64_t count = end - first;
+    GuessedExp<Real> exp[kMostInputs];
+    const Block<Real> block = block_to_scan(tile, row, first);
+    for (int k = 0; k < num_logits; ++k) {
+      const Real guess = largest_in(block, k);
+      if (!GuessedExp<Real>::accepts(op_.maps[k].slope_log2, guess)) return false;
+      exp[k] = {op_.maps[k].slope_log2, guess};
+    }
+    GuessedSums* parts = parts_;
+    for (int64_t b = first; b < end;) b += sum_guessed(tile, row, b, end, exp, parts + (b - first));
+    if (keeps_exps_) {
+      std::fill_n(tile.references + row.at * blocks_.count() + first, count, exp[0].guess());
+    }
+    uint64_t heaviest = 0;  // A bit for each part.
+    for (int k = 0; k < num_logits; ++k) {
+      int64_t best = 0;
+      for (int64_t i = 0; i < count; ++i) {
+        if (!(parts[i].sum_exp[k] <= GuessedExp<Real>::kLargest)) return false;
+        best = parts[i].sum_exp[k] > parts[best].sum_exp[k] ? i : best;
+      }
+      heaviest |= uint64_t{1} << best;
+    }
+    GuessedSums others{};
+    for (int64_t i = 0; i < count; ++i) others += (heaviest >> i & 1) == 0 ? parts[i] : GuessedSums{};
+    for (uint64_t left = heaviest; left != 0; left &= left - 1) {
+      scan_exactly(tile, row, first + std::countr_zero(left), left == heaviest, scratch);
+    }
+    job_.scan->add_guessed(others, exp, row.at, total_);
+    return true;
+  }
+
+  static Real largest_in(const Block<Real>& block, int k) {
+    Real max = 0;
+    visit_block_type<Real>(block.dtype, [&](auto type) HWY_ATTR {
+      max = largest_of(block.inputs[k].template row<decltype(type)>(0), block.num_classes);
     });
-    return found;
+    return max;
   }
 
-  static void clear_stats(int64_t p, TileStats<Real>& stats) {
-    for (int k = 0; k < kMostInputs; ++k) stats.max[k][p] = stats.sum_exp_others[k][p] = 0;
-    for (int j = 0; j < kMostSums; ++j) stats.sums[j][p] = 0;
-  }
-
-  // Writes all of the deferred tile that comes before block `block` of position `position`.
-  HWY_INLINE void write_deferred(int64_t position, int64_t block) {
-    DeferredStores& next = deferred_;
-    while (next.tile != nullptr &&
-           std::pair(next.position, next.block) < std::pair(position, block)) {
-      write_block(*next.tile, next.tile->part_of(*next.run, next.position - next.run->at, 1),
-                  next.block);
-      if (++next.block < blocks_.count()) continue;
-      next.block = 0;
-      if (++next.position == next.run->at + next.run->length) ++next.run;
-      if (next.position == next.tile->size) next.tile = nullptr;
+  // Sums some blocks from `b` on, and returns how many. A burst of streamed stores fills the core's
+  // store queue and stalls it, so where it can, the scan writes deferred blocks inside its own loop.
+  int64_t sum_guessed(const RowTile<Real>& tile, const Run& row, int64_t b, int64_t end,
+                      const GuessedExp<Real>* exp, GuessedSums* parts) {
+    write_deferred_before(row.at, b);
+    const DeferredStores& next = deferred_;
+    if (const int64_t count = interleavable_blocks(row.at, b, end); count > 0) {
+      const Block<Real> block = block_to_write(*next.tile, next.row, b, count);
+      job_.write->write_while_summing(block, *next.tile, block_to_scan(tile, row, b, count), exp, parts);
+      write_targets(*next.tile, next.row, block);
+      advance_deferred(count);
+      return count;
     }
+    const int64_t count = is_direct_ && next.tile == nullptr ? end - b : 1;
+    write_deferred_before(row.at, b + 1);
+    job_.scan->sum_guessed(block_to_scan(tile, row, b, count), exp, parts);
+    return count;
+  }
+
+  // How many of the deferred blocks [b, end) of position `p` suit Write::write_while_summing.
+  int64_t interleavable_blocks(int64_t p, int64_t b, int64_t end) const {
+    const DeferredStores& next = deferred_;
+    if (!is_direct_ || !keeps_exps_ || !job_.stream || next.tile == nullptr || next.row.at != p ||
+        next.block != b || next.tile->active[p] != 1) {
+      return 0;
+    }
+    const Real* references = next.tile->references + p * blocks_.count();
+    const int64_t to_line = output_of(*next.tile, 0, 1).row(next.row, 0).elements_to_cache_line();
+    const auto is_on_line = [&](int64_t i) {
+      return block_edge(references, i, to_line) == i * kBlock + to_line;
+    };
+    if (!is_on_line(b)) return 0;
+    int64_t last = b;
+    while (last < end && references[last] == references[b] && is_on_line(last + 1)) ++last;
+    return last - b;
+  }
+
+  // The second pass.
+
+  // Writes all of the deferred tile that comes before block `b` of position `p`.
+  HWY_INLINE void write_deferred_before(int64_t p, int64_t b) {
+    const DeferredStores& next = deferred_;
+    while (next.tile != nullptr && (next.row.at < p || (next.row.at == p && next.block < b))) {
+      write_block(*next.tile, next.row, next.block);
+      advance_deferred(1);
+    }
+  }
+
+  HWY_INLINE void advance_deferred(int64_t blocks) {
+    DeferredStores& next = deferred_;
+    next.block += blocks;
+    if (next.block < blocks_.count()) return;
+    const int64_t p = next.row.at + 1;
+    if (p == next.tile->size) {
+      next.tile = nullptr;
+      return;
+    }
+    if (p == next.run->at + next.run->length) ++next.run;
+    next.row = next.tile->part_of(*next.run, p - next.run->at, 1);
+    next.block = 0;
   }
 
   // The class at which the second pass begins block `b`. It moves up to the output's next cache
   // line, so that whole lines are streamed, unless the exponentials on its two sides were taken
-  // against different maxima or too few classes would be left.
-  HWY_INLINE int64_t block_edge(const Real* maxima, int64_t b, int64_t to_line) const {
+  // against different references or too few classes would be left.
+  HWY_INLINE int64_t block_edge(const Real* references, int64_t b, int64_t to_line) const {
     if (b == 0 || b == blocks_.count()) return b == 0 ? 0 : op_.num_classes;
-    const bool moves = (maxima == nullptr || maxima[b - 1] == maxima[b]) &&
+    const bool moves = (references == nullptr || references[b - 1] == references[b]) &&
                        blocks_.length(b) >= to_line + kShortestRow;
     return blocks_.begin(b) + (moves ? to_line : 0);
   }
 
-  HWY_NOINLINE void write_block(const RowTile<Real>& tile, const Run& rows, int64_t b) {
-    const Write<Real>& write = *job_.write;
-    const auto& [tensor, operand] = op_.output;
-    const int64_t p = rows.at;
-    const bool is_long = blocks_.count() > 1;
-    const bool is_read = !is_long || tile.active[p] == 1;
-    const Real* maxima =
-        keeps_exps_ && is_long && is_read ? tile.block_maxima + p * blocks_.count() : nullptr;
-    const int64_t to_line = patch_of(tile, tensor, operand).row(rows, 0).elements_to_cache_line();
-    const int64_t begin = block_edge(maxima, b, to_line);
-    const int64_t count = block_edge(maxima, b + 1, to_line) - begin;
-
-    Block<Real> block = empty_block(tile, rows, begin, count);
-    block.exps_decay = maxima != nullptr ? decay(maxima[b], tile.stats.max[0][p]) : 1;
-    Real* derivatives = write.is_logits_gradient && op_.maps[0].has_cap() ? derivatives_ : nullptr;
-    block.cap_derivatives = {derivatives, count};
-    for (int k = keeps_exps_ ? 1 : 0; k < write.num_inputs && is_read; ++k) {
-      load_input(tile, rows, k, block, k == 0 ? derivatives : nullptr);
-    }
-    const auto output = patch_of(tile, tensor, operand, begin, count);
-    const bool direct = tensor.dtype == dtype_ && tensor.stride == 1;
-    block.output = direct ? Rows<void>{output.row(rows, 0).address(), output.position_stride()}
-                          : Rows<void>{result_, count};
-    block.stream = direct && job_.stream;
-    // A prefetch would undo the gain of streaming, so the loop then fetches the next exponentials.
-    block.output_ahead = !job_.stream ? lookahead(output, rows)
-                                      : Lookahead{keeps_exps_ ? block.exps.data : result_,
-                                                  kBlock * sizeof(Real), 0, sizeof(Real)};
-    write.write_rows(block, tile);
-    if (!direct) store_rows(+result_, output, rows, job_.stream);
-    if (op_.has_targets) write_targets(tile, rows, output, op_.first_target + begin);
-  }
-
-  // exp(slope * (block_max - max)). Neighbouring blocks mostly ask for the same one.
-  HWY_INLINE Real decay(Real block_max, Real max) {
-    if (block_max == max) return 1;
-    const double drop = static_cast<double>(max) - block_max;
+  // exp(slope * (reference - max)). Neighbouring blocks mostly ask for the same one.
+  HWY_INLINE Real decay(Real reference, Real max) {
+    if (reference == max) return 1;
+    const double drop = static_cast<double>(max) - reference;
     if (drop != last_drop_) last_decay_ = static_cast<Real>(std::exp(-op_.maps[0].slope * drop));
     last_drop_ = drop;
     return last_decay_;
   }
 
-  static HWY_INLINE void write_targets(const RowTile<Real>& tile, const Run& rows,
-                                       const Patch<void>& output, int64_t first_target) {
+  HWY_INLINE Patch<void> output_of(const RowTile<Real>& tile, int64_t begin, int64_t count) const {
+    return patch_of(tile, op_.output.tensor, op_.output.operand, begin, count);
+  }
+
+  HWY_INLINE Block<Real> block_to_write(const RowTile<Real>& tile, const Run& rows, int64_t b, int64_t blocks) {
+    const int64_t p = rows.at;
+    const bool is_long = blocks_.count() > 1;
+    const bool is_read = !is_long || tile.active[p] == 1;
+    const Real* references =
+        keeps_exps_ && is_long && is_read ? tile.references + p * blocks_.count() : nullptr;
+    const int64_t to_line = output_of(tile, 0, 1).row(rows, 0).elements_to_cache_line();
+    const int64_t begin = block_edge(references, b, to_line);
+    const int64_t count = block_edge(references, b + blocks, to_line) - begin;
+
+    Block<Real> block;
+    locate(tile, rows, begin, count, block);
+    block.exps_decay = references != nullptr ? decay(references[b], tile.stats.max[0][p]) : 1;
+    Real* derivatives = job_.applies_cap_derivative() ? derivatives_ : nullptr;
+    block.cap_derivatives = {derivatives, count};
+    for (int k = keeps_exps_ ? 1 : 0; k < job_.write->num_inputs && is_read; ++k) {
+      load_input(tile, rows, k, block, k == 0 ? derivatives : nullptr);
+    }
+    const Patch<void> output = output_of(tile, begin, count);
+    const bool is_staged = output.classes.dtype != dtype_ || output.classes.stride != 1;
+    block.output = is_staged ? Rows<void>{result_, count}
+                             : Rows<void>{output.row(rows, 0).address(), output.position_stride()};
+    block.stream = job_.stream && !is_staged;
+    // A prefetch would undo the gain of streaming.
+    block.output_ahead = job_.stream ? Lookahead{result_, 0, 0, 0} : lookahead(output, rows);
+    return block;
+  }
+
+  HWY_NOINLINE void write_block(const RowTile<Real>& tile, const Run& rows, int64_t b) {
+    const Block<Real> block = block_to_write(tile, rows, b, 1);
+    job_.write->write_rows(block, tile);
+    if (block.output.data == result_) {
+      store_rows(+result_, output_of(tile, block.first_class, block.num_classes), rows, job_.stream);
+    }
+    write_targets(tile, rows, block);
+  }
+
+  HWY_INLINE void write_targets(const RowTile<Real>& tile, const Run& rows,
+                                const Block<Real>& block) const {
+    if (!op_.has_targets) return;
+    const Patch<void> output = output_of(tile, block.first_class, block.num_classes);
+    const int64_t first_target = op_.first_target + block.first_class;
     for (int64_t i = 0, p = rows.at; i < rows.length; ++i, ++p) {
       const int64_t c = tile.target[p] - first_target;
-      if (c < 0 || c >= output.num_classes || tile.active[p] != 1) continue;
+      if (c < 0 || c >= block.num_classes) continue;
       const OutStrip at = output.row(rows, i).from(c);
       store_float(at.data, at.dtype, at.offset, tile.at_target[p]);
     }
@@ -288,12 +367,17 @@ class RowPasses {
   Real derivatives_[kBufferSize];
   Real result_[kBufferSize];
   TileStats<double> total_;  // Of the long row being scanned. In double, no width loses accuracy.
+  GuessedSums parts_[kSpan / kBlock] = {};
   const Job<Real>& job_;
   const RowOperator<Real>& op_;
   Pieces blocks_;
   int64_t rows_per_block_;
-  DType dtype_;
+  int64_t exps_pitch_;
   bool keeps_exps_;
+  // Whether all tensors are dense and of one dtype, and are used where they lie. If not, blocks hold
+  // Real, and any tensor that is not a dense array of that is staged through a buffer.
+  bool is_direct_;
+  DType dtype_;
   DeferredStores deferred_{};
   double last_drop_ = 0;
   Real last_decay_ = 1;

@@ -29,6 +29,10 @@ constexpr std::integral_constant<int64_t, kValue> kConstant{};
 template <class Real>
 constexpr int64_t kSide = 16 / sizeof(Real);
 
+// Wider vectors would take more shuffles to assemble than they save.
+template <class Real>
+using TurnTag = hn::CappedTag<Real, 2 * kSide<Real>>;
+
 // A vector whose 128-bit blocks lie `step` apart.
 template <class D, class Real>
 HWY_INLINE hn::Vec<D> load_blocks(D d, const Real* from, int64_t step) {
@@ -57,15 +61,15 @@ HWY_INLINE void store_blocks(D d, hn::Vec<D> v, Real* to, int64_t step) {
 // Transposes each square of the vectors `in(0)`, `in(1)`, ... into `out(0, v)`, `out(1, v)`, ...
 template <class Real, class In, class Out>
 HWY_INLINE void transpose_squares(const In& in, const Out& out) {
-  const Tag<Real> d;
-  const Vec<Real> in0 = in(0);
-  const Vec<Real> in1 = in(1);
+  const TurnTag<Real> d;
+  const auto in0 = in(0);
+  const auto in1 = in(1);
   if constexpr (kSide<Real> == 2) {
     out(0, hn::InterleaveLower(d, in0, in1));
     out(1, hn::InterleaveUpper(d, in0, in1));
   } else {
-    const Vec<Real> in2 = in(2);
-    const Vec<Real> in3 = in(3);
+    const auto in2 = in(2);
+    const auto in3 = in(3);
     const auto low02 = hn::InterleaveLower(d, in0, in2);
     const auto low13 = hn::InterleaveLower(d, in1, in3);
     const auto high02 = hn::InterleaveUpper(d, in0, in2);
@@ -101,11 +105,12 @@ HWY_NOINLINE void turn(InRows* rows, int64_t pitch, int64_t count, int64_t width
   if (width == 2 && pitch == 2) return turn_singly(rows, kConstant<2>, count, kConstant<2>, panel);
   if (width == 3 && pitch == 3) return turn_singly(rows, kConstant<3>, count, kConstant<3>, panel);
 #if HWY_TARGET != HWY_SCALAR
-  if (count >= kLanes<Real> && width >= kSide<Real>) {
-    const Tag<Real> d;
+  constexpr auto kN = static_cast<int64_t>(hn::MaxLanes(TurnTag<Real>()));
+  if (count >= kN && width >= kSide<Real>) {
+    const TurnTag<Real> d;
     const int64_t step = kSide<Real> * pitch;
-    for (int64_t position = 0; position < count; position += kLanes<Real>) {
-      const int64_t p = std::min(position, count - kLanes<Real>);
+    for (int64_t position = 0; position < count; position += kN) {
+      const int64_t p = std::min(position, count - kN);
       for (int64_t column = 0; column < width; column += kSide<Real>) {
         const int64_t c = std::min(column, width - kSide<Real>);
         InRows* row = rows + p * pitch + c;
@@ -113,10 +118,10 @@ HWY_NOINLINE void turn(InRows* rows, int64_t pitch, int64_t count, int64_t width
         if constexpr (std::is_const_v<InRows>) {
           transpose_squares<Real>(
               [&](int i) HWY_ATTR { return load_blocks(d, row + i * pitch, step); },
-              [&](int i, Vec<Real> v) HWY_ATTR { store(v, line + i * kPanelPitch); });
+              [&](int i, auto v) HWY_ATTR { hn::StoreU(v, d, line + i * kPanelPitch); });
         } else {
-          transpose_squares<Real>([&](int i) HWY_ATTR { return load(line + i * kPanelPitch); },
-                                  [&](int i, Vec<Real> v)
+          transpose_squares<Real>([&](int i) HWY_ATTR { return hn::LoadU(d, line + i * kPanelPitch); },
+                                  [&](int i, auto v)
                                       HWY_ATTR { store_blocks(d, v, row + i * pitch, step); });
         }
       }

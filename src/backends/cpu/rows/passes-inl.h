@@ -32,7 +32,7 @@ class Pieces {
   int64_t count_;
 };
 
-// One call of reduce_rows.
+// One call of run_passes.
 template <class Real>
 struct Job {
   const RowOperator<Real>& op;
@@ -43,6 +43,8 @@ struct Job {
   int num_inputs() const {
     return std::max(scan != nullptr ? scan->num_inputs : 0, write != nullptr ? write->num_inputs : 0);
   }
+
+  bool applies_cap_derivative() const { return write->is_logits_gradient && op.maps[0].has_cap(); }
 
   // Whether the second pass could do with the scan's exponentials in place of the logits.
   bool wants_exps() const {

@@ -24,17 +24,33 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
+// Long rows are taken this many classes at a time, which stay in the L1 cache.
+inline constexpr int64_t kBlock = 1024;
+
 inline constexpr int kMostInputs = 2;
 inline constexpr int kMostSums = 2;
 inline constexpr int kMostFactors = 2;
 
 // The statistics of each position of a tile. The first two are as in RowStats, for each input that
-// holds logits.
+// holds logits, with one difference. In a long row `max` may be a logit that lies below the largest,
+// by at most log(kBlock) / slope. That happens only if no class has more than half the probability,
+// so no digits are lost.
 template <class Number>
 struct TileStats {
   alignas(kCacheLine) Number max[kMostInputs][kTilePositions];
   Number sum_exp_others[kMostInputs][kTilePositions];
   Number sums[kMostSums][kTilePositions];
+};
+
+// Sums over some classes of one row, with exponentials taken against a guess at the maximum.
+struct GuessedSums {
+  double sum_exp[kMostInputs];
+  double sums[kMostSums];
+
+  void operator+=(const GuessedSums& other) {
+    for (int k = 0; k < kMostInputs; ++k) sum_exp[k] += other.sum_exp[k];
+    for (int j = 0; j < kMostSums; ++j) sums[j] += other.sums[j];
+  }
 };
 
 // A tile's positions and what is known of each. Loops over these arrays may run on to the end of
@@ -53,12 +69,12 @@ struct RowTile : TilePositions {
   int64_t target[kTilePositions];
   Real at_target[kTilePositions];
 
-  // The capped logits of whole rows, if the scan has left them in a panel, and otherwise null.
+  // The capped logits of whole rows, if they lie in a panel, and otherwise null.
   const Real* panel;
   // The reduction's workspace: the exponentials that the scan keeps for the second pass, and for
-  // each block of them the maximum that was subtracted.
+  // each block of them the reference that was subtracted from the logits.
   Real* exps;
-  Real* block_maxima;
+  Real* references;
 };
 
 // Memory that a later block will read. A loop prefetches from it at its own pace, so that the wait
@@ -71,6 +87,10 @@ struct Lookahead {
 
   HWY_INLINE void fetch(int64_t position, int64_t c) const {
     prefetch(data, offset + position * position_stride + c * class_stride);
+  }
+  // Walks a panel's source in the order of memory, whatever the order of the loop that calls it.
+  HWY_INLINE void fetch_of_panel(uint64_t elements_done) const {
+    fetch(static_cast<int64_t>(elements_done % kTilePositions), static_cast<int64_t>(elements_done / kTilePositions));
   }
 };
 
@@ -89,7 +109,7 @@ struct Block {
   Rows<Real> exps;
 
   // The rest is for the second pass.
-  Real exps_decay;                // Rescales `exps` from their block's maximum to their row's.
+  Real exps_decay;                // Rescales `exps` from their block's reference to their row's maximum.
   Rows<const Real> cap_derivatives;  // Multiplies the output. May be null.
   Rows<void> output;
   Lookahead output_ahead;
@@ -108,12 +128,18 @@ class Scan {
   virtual void scan_rows(const Block<Real>& block, const Real* active,
                          TileStats<Real>& stats) const = 0;
   virtual void scan_panel(const Block<Real>& block, TileStats<Real>& stats) const = 0;
-  // Adds a block of one row to `total`, whose maxima it does not exceed.
-  virtual void add_below(const Block<Real>& block, const ExpBelow<Real>* exp,
-                         TileStats<double>& total) const = 0;
-  // Merges the statistics of positions [begin, end) into `total`.
-  virtual void merge(const TileStats<Real>& part, int64_t begin, int64_t end,
-                     TileStats<double>& total) const = 0;
+  // For one row and a multiple of kBlock classes: writes one of `parts` for each kBlock. `exp` has
+  // an entry for each logit input.
+  virtual void sum_guessed(const Block<Real>& block, const GuessedExp<Real>* exp,
+                           GuessedSums* parts) const = 0;
+
+  // Adds such sums to the statistics of position `p`.
+  virtual void add_guessed(GuessedSums part, const GuessedExp<Real>* exp, int64_t p,
+                           TileStats<double>& total) const = 0;
+  // Merges the statistics of position `p` into `total`.
+  virtual void merge_row(const TileStats<Real>& part, int64_t p, TileStats<double>& total) const = 0;
+  // The same for the first `size` positions, on vectors.
+  virtual void merge_tile(const TileStats<Real>& part, int64_t size, TileStats<double>& total) const = 0;
 
  protected:
   ~Scan() = default;
@@ -130,6 +156,11 @@ class Write {
 
   virtual void write_rows(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
   virtual void write_panel(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
+  // Scan::sum_guessed for `next` and write_rows for `block`, in one loop. The two have the same size,
+  // and `exps`. The output is streamed, and begins on a cache line.
+  virtual void write_while_summing(const Block<Real>& block, const RowTile<Real>& tile,
+                                   const Block<Real>& next, const GuessedExp<Real>* exp,
+                                   GuessedSums* parts) const = 0;
 
  protected:
   ~Write() = default;
@@ -178,10 +209,10 @@ class RowOperator {
   ~RowOperator() = default;
 };
 
-// Runs an operator. Either pass may be null. The results' bits do not depend on the number of
+// What reduce_rows in loops-inl.h calls. Either pass may be null. The results' bits do not depend on the number of
 // threads. It is compiled in reduction.cpp, for float and double.
 template <class Real>
-void reduce_rows(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
+void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
                  const Write<Real>* write);
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE

@@ -71,7 +71,7 @@ class Schedule {
   }
 
   void equip(const Worker& worker, Tile& tile, const Tile* twin) {
-    tile.panel = tile.exps = tile.block_maxima = nullptr;
+    tile.panel = tile.exps = tile.references = nullptr;
     worker.passes.equip(tile, twin, runtime_.workspace);
   }
 
@@ -79,7 +79,7 @@ class Schedule {
   void merge(int64_t span, const TileStats<Real>& part, Tile& tile, Worker& worker) const {
     const Scan<Real>& scan = *job_.scan;
     if (span == 0) return copy_stats(scan, part, 0, tile.size, worker.merged);
-    scan.merge(part, 0, tile.size, worker.merged);
+    scan.merge_tile(part, tile.size, worker.merged);
     if (span + 1 == spans_.count()) copy_stats(scan, worker.merged, 0, tile.size, tile.stats);
   }
 
@@ -94,6 +94,7 @@ class Schedule {
       Tile& tile = worker.tiles[alternates ? t % 2 : 0];
       tile.index = t;
       op_.open(tile);
+      worker.passes.open(tile);
       for (int64_t span = 0; span < spans_.count() && job_.scan != nullptr; ++span) {
         worker.passes.scan(tile, spans_.begin(span), spans_.length(span), tile.stats);
         if (spans_.count() > 1) merge(span, tile.stats, tile, worker);
@@ -143,7 +144,7 @@ class Schedule {
 }  // namespace
 
 template <class Real>
-void reduce_rows(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
+void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
                  const Write<Real>* write) {
   const AxisTensor<void>& output = op.output.tensor;
   // In place, the output's lines are already in the cache.
@@ -156,9 +157,9 @@ void reduce_rows(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>
   Schedule<Real, PanelPasses<Real>>(runtime, job).run();
 }
 
-template void reduce_rows(Runtime&, const RowOperator<float>&, const Scan<float>*,
+template void run_passes(Runtime&, const RowOperator<float>&, const Scan<float>*,
                           const Write<float>*);
-template void reduce_rows(Runtime&, const RowOperator<double>&, const Scan<double>*,
+template void run_passes(Runtime&, const RowOperator<double>&, const Scan<double>*,
                           const Write<double>*);
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE

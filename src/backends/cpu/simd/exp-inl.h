@@ -85,7 +85,7 @@ HWY_INLINE Vec<float> look_up(Vec<float> rounded, Vec<float> exponent) {
 
 #endif
 
-// 2^(rate * x) for x <= 0 and rate > 0. It is exactly 1 at 0. A result below the normal numbers is 0
+// 2^(rate * x) for rate > 0, where that is finite. It is exactly 1 at 0. A result below the normal numbers is 0
 // (on AVX-512, under FlushToZero).
 template <class Real>
 class Exp2 {
@@ -151,40 +151,39 @@ class Exp2 {
   V floor_;
 };
 
-// 2^(rate * (x - max)) for x <= max, for long loops under one maximum. It is shorter than Exp2,
-// because it does not subtract `max` from each x. With the integer k = floor(rate * max) it computes
-// 2^(rate * x - k), whose exponent is one fused multiply-add, and the constant 2^(k - rate * max) is
-// folded into the polynomial. It is within 3e-6 relative, so not exactly 1 at the maximum.
+// 2^(rate * (x - guess)), for long loops against one guess at the maximum. It is shorter than Exp2,
+// because it does not subtract the guess from each x. With the integer k = floor(rate * guess) it
+// computes 2^(rate * x - k), whose exponent is one fused multiply-add, and the constant
+// 2^(k - rate * guess) is folded into the polynomial. It is within 3e-6 relative up to kLargest, and
+// a larger result is only known to exceed that.
 template <class Real>
-class ExpBelow {
+class GuessedExp {
  public:
   using V = Vec<Real>;
 
-  // Whether k is small enough to share a float with the bits that the rounding sets.
-  static bool serves(Real rate, Real max) { return std::abs(rate * max) <= 4096; }
+  static constexpr Real kLargest = 0x1p60;
 
-  // Does nothing if the maximum is the one that it has.
-  HWY_INLINE void aim(Real rate, Real max) {
-    if (max == max_) return;
-    rate_ = rate;
-    max_ = max;
-    if constexpr (kIsFolded) {
-      const double exponent = static_cast<double>(rate) * max;
-      k_ = static_cast<Real>(std::floor(exponent));
-      floor_ = (k_ - kExponentBias<Real>) / rate;
-      const double constant = std::exp2(k_ - exponent);
-      for (size_t i = 0; i < kFit.size(); ++i) fit_[i] = static_cast<Real>(kFit[i] * constant);
-    }
+  // Whether k is small enough to share a float with the bits that the rounding sets.
+  static bool accepts(Real rate, Real guess) { return std::abs(rate * guess) <= 4096; }
+
+  GuessedExp() = default;
+  HWY_INLINE GuessedExp(Real rate, Real guess) : rate_(rate), guess_(guess) {
+    const double exponent = static_cast<double>(rate) * guess;
+    k_ = static_cast<Real>(std::floor(exponent));
+    floor_ = (k_ - kExponentBias<Real>) / rate;
+    ceiling_ = (k_ + 64) / rate;
+    const double constant = kIsFolded ? std::exp2(k_ - exponent) : 1;
+    for (size_t i = 0; i < kFit.size(); ++i) fit_[i] = static_cast<Real>(kFit[i] * constant);
   }
 
-  Real max() const { return max_; }
+  Real guess() const { return guess_; }
 
   HWY_INLINE ExpFactors<Real> factors(V x) const {
     if constexpr (!kIsFolded) {
-      return Exp2<Real>(rate_).factors(x - splat(max_));
+      return Exp2<Real>(rate_).factors(at_most(x, splat(ceiling_)) - splat(guess_));
     } else {
 #if HWY_TARGET == HWY_AVX3
-      // All three instructions round down, and they need no bound on x.
+      // All three instructions round down, and they need no bounds on x.
       constexpr int kDown = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
       const V exponent = hn::MulSub(x, splat(rate_), splat(k_));
       const V rounded{
@@ -193,7 +192,7 @@ class ExpBelow {
       return {table::look_up(rounded, exponent), polynomial(f, fit_)};
 #else
       const V rounder = splat(kRounder<Real> + kExponentBias<Real> - k_);
-      const V bounded = at_least(x, splat(floor_));
+      const V bounded = at_most(at_least(x, splat(floor_)), splat(ceiling_));
       const V rounded = hn::MulAdd(bounded, splat(rate_), rounder);
       const V f = hn::MulAdd(bounded, splat(rate_), rounder - rounded);
       return {lanes_as<Real>(hn::ShiftLeft<kMantissaBits<Real>>(lanes_as<uint32_t>(rounded))),
@@ -211,11 +210,12 @@ class ExpBelow {
   static constexpr std::array<double, 5> kFit = {0.9999992614, 0.693121814, 0.2402474484, 0.05591786603, 0.00957010383};  // 2^f on [-1 / 2, 1 / 2].
 #endif
 
-  Real rate_ = 1;
-  Real max_ = not_a_number<Real>();
-  Real k_ = 0;
-  Real floor_ = 0;
-  std::array<Real, kFit.size()> fit_{};
+  Real rate_;
+  Real guess_;
+  Real k_;
+  Real floor_;
+  Real ceiling_;
+  std::array<Real, kFit.size()> fit_;
 };
 
 // shift_of in each lane.

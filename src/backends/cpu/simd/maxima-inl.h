@@ -51,28 +51,6 @@ HWY_INLINE RealOf<T> largest_of(const T* values, int64_t count) {
   }
 }
 
-// Whether largest_of(values, count) > limit, found with no reduction across lanes. T holds `limit`
-// exactly.
-template <class T>
-HWY_INLINE bool exceeds(const T* values, int64_t count, RealOf<T> limit) {
-  const auto differs = [](auto a, auto b) LK_INLINE_LAMBDA {
-    return !hn::AllTrue(hn::DFromV<decltype(a)>(), hn::Eq(a, b));
-  };
-  if constexpr (sizeof(T) == 2) {
-    const uint16_t bits = limit == 0 ? 0 : narrow<T>(limit).bits;
-    if (limit >= 0) {
-      const auto bound = splat(static_cast<int16_t>(bits));
-      const auto maxima = lane_maxima(reinterpret_cast<const int16_t*>(values), count);
-      return differs(hn::Max(maxima, bound), bound);
-    }
-    // As unsigned integers, all numbers above a negative one have lower bits.
-    const auto minima = lane_minima(reinterpret_cast<const uint16_t*>(values), count);
-    return differs(hn::Min(minima, splat(bits)), splat(bits));
-  } else {
-    return differs(hn::Max(lane_maxima(values, count), splat(limit)), splat(limit));
-  }
-}
-
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
