@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/cpu/rows/passes-inl.h"
 
@@ -23,6 +24,7 @@ class PanelPasses {
   PanelPasses(const Job<Real>& job, Workspace& workspace)
       : job_(job),
         op_(job.op),
+        tile_size_(op_.tile_size()),
         holds_rows_(Pieces(op_.num_classes, kSpan).count() == 1) {
     // With a spare line for write_targets.
     const int64_t size = (std::min(op_.num_classes, kLongestPanel) + 1) * kPanelPitch;
@@ -66,6 +68,7 @@ class PanelPasses {
     block.num_positions = num_positions;
     block.first_class = begin;
     block.num_classes = count;
+    block.panel_shift = std::countr_zero(static_cast<uint64_t>(tile_size_));
     for (int k = 0; k < kMostInputs; ++k) {
       block.inputs[k] = {inputs_[k], kPanelPitch};
       block.ahead[k] = ahead_[k];
@@ -103,7 +106,7 @@ class PanelPasses {
     }
     // Short rows lie one after another, so they are fetched as one array.
     const int64_t step = std::min(ceil_div(patch.position_stride() * size, patch.num_classes), 2 * size);
-    return {classes.data, next.offset * size, step, kTilePositions * step};
+    return {classes.data, next.offset * size, step, tile_size_ * step};
   }
 
   // A target outside the panel goes to the spare line after it, which saves a branch.
@@ -116,6 +119,7 @@ class PanelPasses {
 
   const Job<Real>& job_;
   const RowOperator<Real>& op_;
+  int64_t tile_size_;  // A power of two.
   // Whether a panel holds whole rows, so that it is loaded once for both passes.
   bool holds_rows_;
   Real* inputs_[kMostInputs] = {};

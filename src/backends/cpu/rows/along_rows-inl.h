@@ -105,16 +105,15 @@ class RowPasses {
 
   // Making blocks.
 
-  // Runs a block ahead along a long row, and two blocks' worth of rows ahead of short ones.
+  // Runs more than a block ahead along a long row, and two blocks' worth of rows ahead of short ones.
   template <class Void>
   HWY_INLINE Lookahead lookahead(const Patch<Void>& patch, const Run& rows) const {
     const int64_t size = patch.classes.element_size();
-    const int64_t lead = blocks_.count() > 1 ? kLead * patch.classes.stride
+    const int64_t lead = blocks_.count() > 1 ? 3 * kBlock / 2 * patch.classes.stride
                                              : 2 * rows_per_block_ * patch.position_stride();
     return {patch.classes.data, (patch.row(rows, 0).offset + lead) * size,
             patch.position_stride() * size, patch.classes.stride * size};
   }
-  const int64_t kLead = atoi(getenv("LEAD")?:"1024");
 
   HWY_INLINE void locate(const RowTile<Real>& tile, const Run& rows, int64_t begin, int64_t count,
                          Block<Real>& block) const {

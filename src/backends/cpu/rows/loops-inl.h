@@ -191,7 +191,7 @@ class ScanLoops final : public Scan<Real> {
           for (int half = 0; half < 2; ++half) {
             const int64_t i = c * kPanelPitch + p + half * kN;
             for (int k = 0; k < Sums::kInputs; ++k) {
-              if (half == 0 || kN * sizeof(Real) >= kCacheLine) block.ahead[k].fetch_of_panel(p * block.num_classes + (2 * c + half) * kN);
+              if (half == 0 || kN * sizeof(Real) >= kCacheLine) block.ahead[k].fetch_of_panel(p * block.num_classes + (2 * c + half) * kN, block.panel_shift);
               at[half].input[k] = load(block.inputs[k].template row<Real>(0) + i);
             }
             at[half].first_class = block.first_class + c;
@@ -438,7 +438,7 @@ class WriteLoops final : public Write<Real> {
       const auto is_active = hn::Eq(active, splat(Real{1}));
       for (int64_t c = 0, i = p; c < block.num_classes; ++c, i += kPanelPitch) {
         for (int k = 0; k < Formula::kInputs; ++k) {
-          block.ahead[k].fetch_of_panel(p * block.num_classes + c * kN);
+          block.ahead[k].fetch_of_panel(p * block.num_classes + c * kN, block.panel_shift);
           at.input[k] = load(block.inputs[k].template row<Real>(0) + i);
         }
         for (int k = 0; k < kLogits; ++k) {

@@ -216,7 +216,7 @@ HWY_NOINLINE void store_panel_of(const Real* panel, const Patch<void>& to, bool 
       const bool streams = stream && length * int64_t{sizeof(T)} >= kShortestStreamedBytes;
       for (int64_t c = 0; c < width; ++c) {
         if (streams) {
-          store_block(in + c * kPanelPitch, length, to.column(run, c), true);
+          map_elements(in + c * kPanelPitch, out + c * class_stride, length, true, NoPrefetch(), Unchanged());
         } else {
           copy_line(in + c * kPanelPitch, out + c * class_stride, length);
         }

@@ -88,9 +88,13 @@ struct Lookahead {
   HWY_INLINE void fetch(int64_t position, int64_t c) const {
     prefetch(data, offset + position * position_stride + c * class_stride);
   }
-  // Walks a panel's source in the order of memory, whatever the order of the loop that calls it.
-  HWY_INLINE void fetch_of_panel(uint64_t elements_done) const {
-    fetch(static_cast<int64_t>(elements_done % kTilePositions), static_cast<int64_t>(elements_done / kTilePositions));
+
+  // For a loop over a panel of 2^shift positions. It walks the next one in the order of memory,
+  // whatever the loop's own order, and leaves the L1 cache to the present one.
+  HWY_INLINE void fetch_of_panel(int64_t elements_done, int shift) const {
+    const int64_t c = elements_done >> shift;
+    const int64_t position = elements_done - (c << shift);
+    prefetch<Cache::kL2>(data, offset + position * position_stride + c * class_stride);
   }
 };
 
@@ -105,6 +109,7 @@ struct Block {
   DType dtype;
   Rows<const void> inputs[kMostInputs];
   Lookahead ahead[kMostInputs];
+  int panel_shift;  // For Lookahead::fetch_of_panel.
   // exp(logit - max) of the first input, which a scan stores and the second pass reads. May be null.
   Rows<Real> exps;
 
@@ -192,9 +197,10 @@ class RowOperator {
     return num_classes > 1024 && std::abs(inputs[0].tensor.stride) < 8;
   }
 
-  // A tile of rows stays in the L2 cache between the two passes.
+  // A tile of rows stays in the L2 cache between the two passes, and a panel of up to a few dozen
+  // classes in the L1 cache.
   int64_t tile_size() const {
-    if (!runs_along_rows()) return kTilePositions;
+    if (!runs_along_rows()) return num_classes <= 12 ? kTilePositions : kTilePositions / 2;
     return std::clamp<int64_t>(16384 / num_classes, 1, kTilePositions);
   }
   int64_t num_tiles() const { return ceil_div(num_positions, tile_size()); }

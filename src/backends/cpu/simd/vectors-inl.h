@@ -106,11 +106,15 @@ HWY_INLINE V count_unless_zero(V condition, V count) {
   return count + hn::IfThenZeroElse(hn::Eq(condition, splat(Real{0})), one);
 }
 
+// The values are __builtin_prefetch's.
+enum class Cache : uint8_t { kL2 = 2, kL1 = 3 };
+
 // The address may lie outside any object: a prefetch never faults.
+template <Cache kInto = Cache::kL1>
 HWY_INLINE void prefetch(const void* base, int64_t byte_offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) +
-                                                   static_cast<uintptr_t>(byte_offset)));
+                                                   static_cast<uintptr_t>(byte_offset)), 0, static_cast<int>(kInto));
 }
 
 namespace half {
