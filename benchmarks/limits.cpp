@@ -32,9 +32,11 @@ uint32_t read_part(const char* data, int64_t bytes) {
 }
 
 void stream_part(char* out, const char* data, int64_t bytes) {
-  Prefetcher ahead = prefetch_along(data);
-  map_elements(reinterpret_cast<const float*>(data), reinterpret_cast<float*>(out), bytes / 4, true,
-               ahead, Unchanged());
+  const auto* from = reinterpret_cast<const float*>(data);
+  write_elements(reinterpret_cast<float*>(out), bytes / 4, true, [=](int64_t i) HWY_ATTR {
+    prefetch(from + i, kPrefetchBytes);
+    return load(from + i);
+  });
   hwy::FlushStream();
 }
 

@@ -24,7 +24,7 @@ target_link_libraries(logitkit_test_support PUBLIC logitkit_objects GTest::gmock
 
 add_executable(logitkit_tests ${sources})
 target_link_libraries(logitkit_tests PRIVATE logitkit_objects logitkit_test_support logitkit_oracle
-                                             GTest::gmock_main)
+                                             logitkit_highway GTest::gmock_main)
 # The tests' own code is not worth the optimiser's time, except where it fills the fuzzer's tensors.
 target_compile_options(logitkit_tests PRIVATE -O0)
 set_source_files_properties(stress/operand.cpp PROPERTIES COMPILE_OPTIONS -O1)

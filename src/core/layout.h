@@ -1,6 +1,7 @@
 // Shapes and strides, and their folded form that kernels walk.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -55,17 +56,59 @@ struct Layout {
     return offsets;
   }
 
-  // Calls `visit(index, length, offsets)` for each piece of [begin, end) along the last axis.
+  // Calls `visit(index, length, offsets)` for each row of for_each_rectangle's pieces.
   template <class Visitor>
   void for_each_run(int64_t begin, int64_t end, Visitor&& visit) const {
-    while (begin < end) {
-      const int64_t left = inner_size() - (rank == 1 ? begin : begin % inner_size());
-      const int64_t length = left < end - begin ? left : end - begin;
-      visit(begin, length, offsets(begin));
-      begin += length;
-    }
+    for_each_rectangle(*this, begin, end, [&](const auto& piece) {
+      for (int64_t row = 0; row < piece.rows; ++row) {
+        visit(piece.index + row * piece.length, piece.length, piece.offsets(row, 0));
+      }
+    });
   }
 };
+
+// `rows` runs of `length` elements: a rectangle in a layout's last two axes.
+template <int N>
+struct Rectangle {
+  int64_t index;
+  int64_t rows;
+  int64_t length;
+  Offsets<N> first;
+  Offsets<N> down;   // From one run to the next.
+  Offsets<N> along;  // From one element of a run to the next.
+
+  int64_t offset(int operand, int64_t row, int64_t i) const {
+    return first[operand] + row * down[operand] + i * along[operand];
+  }
+  Offsets<N> offsets(int64_t row, int64_t i) const {
+    Offsets<N> at;
+    for (int operand = 0; operand < N; ++operand) at.of[operand] = offset(operand, row, i);
+    return at;
+  }
+};
+
+// Calls `visit(rectangle)` for the pieces of [begin, end), in order. They are large even where the
+// last axis is short.
+template <int N, class Visitor>
+void for_each_rectangle(const Layout<N>& layout, int64_t begin, int64_t end, Visitor&& visit) {
+  Rectangle<N> piece{.index = begin, .rows = 1, .length = end - begin};
+  const int outer = std::max(layout.rank - 2, 0);
+  for (int i = 0; i < N; ++i) {
+    piece.down.of[i] = layout.strides[outer][i];
+    piece.along.of[i] = layout.inner_stride(i);
+  }
+  for (const int64_t width = layout.inner_size(); piece.index < end;) {
+    if (layout.rank > 1) {
+      const int64_t left = end - piece.index;
+      const int64_t rows_left = layout.shape[outer] - piece.index / width % layout.shape[outer];
+      piece.length = std::min(width - piece.index % width, left);
+      piece.rows = piece.length == width ? std::min(left / width, rows_left) : 1;
+    }
+    piece.first = layout.offsets(piece.index);
+    visit(static_cast<const Rectangle<N>&>(piece));
+    piece.index += piece.rows * piece.length;
+  }
+}
 
 // Layout::offsets for one operand.
 template <int N>

@@ -108,47 +108,22 @@ LK_HOST_DEVICE Real shift_of(Real max) {
 }
 
 // Rescales `part` to the maximum m of another part, with m >= part.max. The part's own maximum
-// becomes one of the others: sum_exp_others = (1 + part.sum_exp_others) * decay, where
-// decay = exp(slope * (part.max - m)).
+// becomes one of the others: sum_exp_others = (1 + part.sum_exp_others) * exp(slope * (part.max -
+// m)).
 template <class Real>
-LK_HOST_DEVICE RowStats<Real> rescaled_by(Real max, const RowStats<Real>& part, Real decay,
-                                          Real gap_scale) {
-  const Real rise = scaled_gap(shift_of(max), part.max, gap_scale);
+LK_HOST_DEVICE RowStats<Real> rescaled(Real max, const RowStats<Real>& part, Real slope) {
+  const Real decay = std::exp(-slope * (shift_of(max) - part.max));
+  const Real rise = scaled_gap(shift_of(max), part.max, gap_scale_of(slope));
   return {max, (1 + part.sum_exp_others) * decay, part.mass, part.gap + weighted(part.mass, rise)};
 }
 
-// The same, computing the decay.
-template <class Real>
-LK_HOST_DEVICE RowStats<Real> rescaled(Real max, const RowStats<Real>& part, Real slope) {
-  const Real drop = shift_of(max) - part.max;
-  return rescaled_by(max, part, std::exp(-slope * drop), gap_scale_of(slope));
-}
-
-// A merge split around its one exponential, exp(-slope * drop()), so that the caller can compute
-// that for many rows in one vector.
-template <class Real>
-struct TwoParts {
-  RowStats<Real> high;  // The part with the larger maximum.
-  RowStats<Real> low;
-
-  static LK_HOST_DEVICE TwoParts of(const RowStats<Real>& a, const RowStats<Real>& b) {
-    const bool b_leads = b.max > a.max;
-    return {b_leads ? b : a, b_leads ? a : b};
-  }
-
-  LK_HOST_DEVICE Real drop() const { return shift_of(high.max) - low.max; }
-
-  LK_HOST_DEVICE RowStats<Real> merged(Real decay, Real gap_scale) const {
-    const RowStats<Real> moved = rescaled_by(high.max, low, decay, gap_scale);
-    return {high.max, high.sum_exp_others + moved.sum_exp_others, high.mass + moved.mass,
-            high.gap + moved.gap};
-  }
-};
-
 template <class Real>
 LK_HOST_DEVICE RowStats<Real> merge(const RowStats<Real>& a, const RowStats<Real>& b, Real slope) {
-  const auto parts = TwoParts<Real>::of(a, b);
-  return parts.merged(std::exp(-slope * parts.drop()), gap_scale_of(slope));
+  const bool b_leads = b.max > a.max;
+  const RowStats<Real> high = b_leads ? b : a;
+  const RowStats<Real> low = rescaled(high.max, b_leads ? a : b, slope);
+  return {high.max, high.sum_exp_others + low.sum_exp_others, high.mass + low.mass,
+          high.gap + low.gap};
 }
 
 }  // namespace logitkit

@@ -135,7 +135,8 @@ class TokenPosition {
     const Real below = below_max(stats, map, 1);
     EntropyGradient<Real> result = EntropyRow<Real>{others_or_nan(stats), stats.moment}.gradient(
         map.slope, below, std::exp(-map.slope * below),
-        scaled(tokens.upstream, offsets_[Tokens::kUpstream]), scaled(problem_.entropy_upstream, at));
+        scaled(tokens.upstream, offsets_[Tokens::kUpstream]),
+        scaled(problem_.entropy_upstream, at));
     result.at_target *= map.cap_derivative(logit_);
     return result;
   }

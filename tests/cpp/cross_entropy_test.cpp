@@ -366,5 +366,43 @@ TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
   }
 }
 
+// The CPU writes such a gradient while it scans the next row.
+TEST_P(CrossEntropy, NeighbouringRowsOfALargeGradientDoNotMix) {
+  if (on_cuda()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
+  constexpr int64_t kShift = 333;  // The rows are overlapping windows on one array.
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    const int64_t width = dtype == DType::kFloat32    ? 7003
+                          : dtype == DType::kBFloat16 ? 40009
+                                                      : 8192;
+    const int64_t bytes = width * dtype_size(dtype);
+    const int64_t rows = (int64_t{17} << 20) / bytes;
+    Values values(width + rows * kShift);
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = 3 * std::sin(i) + (i % 5001 == 0 ? 9 : 0);
+    const Tensor array = floats(values, {std::ssize(values)}, dtype);
+    std::vector<int64_t> labels(rows);
+    for (int64_t n = 0; n < rows; ++n) labels[n] = n % 7 == 3 ? -100 : n * 1021 % width;
+    const Tensor target = ids(labels, {rows});
+    const Memory together(device(), rows * bytes);
+    const Memory alone(device(), bytes);
+    Tensor loss = empty({});
+    const auto run = [&](int64_t first, int64_t count, const Memory& grad) {
+      ConstView logits = reshaped(array.input(), {count, width}, {kShift, 1});
+      ConstView label = reshaped(target.input(), {count}, {1});
+      logits.offset += first * kShift * dtype_size(logits.dtype);
+      label.offset += first * dtype_size(label.dtype);
+      cross_entropy_with_grad(context(), logits, label, loss,
+                              {grad.data(), logits.dtype, logits.shape, {logits.shape[1], 1}},
+                              {.reduction = Reduction::kSum});
+    };
+    run(0, rows, together);
+    for (int64_t n = 0; n < rows; ++n) {
+      run(n, 1, alone);
+      ASSERT_EQ(std::memcmp(together.data() + n * bytes, alone.data(), bytes), 0)
+          << "row " << n << " of width " << width;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace logitkit::test

@@ -1,5 +1,6 @@
 // Rows built to defeat a careless sum or difference, seen through the operators that scan rows.
 #include <cmath>
+#include <numeric>
 
 #include "support/backend.h"
 
@@ -43,6 +44,39 @@ TEST_P(RowStatistics, AMaximumThatKeepsRisingLosesNothing) {
   for (size_t c = 0; c < row.size(); ++c) row[c] = 1e-5 * static_cast<double>(c);
   row[0] = 20;
   expect_loss(row, 3e-6);
+}
+
+// The CPU scans a long row against the maximum of its first thousand classes.
+TEST_P(RowStatistics, APeakMayStandAnywhereAndAtAnyHeightAboveTheFirstClasses) {
+  constexpr int64_t kWidth = 9001;
+  for (const double start : {0.0, -30.0, -1e4, -kInf}) {
+    for (const double height : {2.0, 20.0, 45.0, 100.0}) {
+      for (const int64_t peak : {5, 4000, 9000}) {
+        SCOPED_TRACE(::testing::Message() << start << ", " << height << " at " << peak);
+        std::vector<double> row(kWidth);
+        for (int64_t c = 0; c < kWidth; ++c) row[c] = std::sin(c) + (c < 1100 ? start : 0);
+        row[peak] = height;
+        const Tensor logits = floats(row, {kWidth});
+        std::vector<double> exps = logits.values();
+        for (double& value : exps) value = std::exp(value - height);
+        exps[peak] = 0;
+        const double others = std::accumulate(exps.begin(), exps.end(), 0.0);
+        exps[peak] = -others;
+
+        Tensor loss = empty({});
+        Tensor grad = empty({kWidth});
+        cross_entropy_with_grad(context(), logits, ids({peak}, {}), loss, grad);
+        EXPECT_NEAR(loss.item(), std::log1p(others), 1e-5 * std::log1p(others) + 1e-12);
+        std::vector<double> bounds = exps;
+        for (double& value : exps) value /= 1 + others;
+        // Up to kWidth terms below the smallest normal number are missing from the peak's gradient.
+        for (int64_t c = 0; c < kWidth; ++c) {
+          bounds[c] = 1e-5 * std::abs(exps[c]) + (c == peak ? kWidth : 1) * 0x1p-126;
+        }
+        EXPECT_TRUE(all_within(grad.values(), exps, bounds));
+      }
+    }
+  }
 }
 
 // One row, stored twice: as dense rows, or as the columns of a matrix.

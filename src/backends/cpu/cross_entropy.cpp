@@ -195,8 +195,11 @@ class Loss final : public RowOperator<Real> {
     Real log_sum[kTilePositions];
 
     HWY_INLINE PositionFacts<Real> facts(const TileStats<Real>& stats, int64_t p) const {
-      return {{stats.max[0][p], stats.sum_exp_others[0][p], stats.sums[kMass][p], stats.sums[kGap][p]},
-              log_sum[p], target_logit[p], target_weight[p]};
+      return {
+          {stats.max[0][p], stats.sum_exp_others[0][p], stats.sums[kMass][p], stats.sums[kGap][p]},
+          log_sum[p],
+          target_logit[p],
+          target_weight[p]};
     }
   };
 
@@ -238,7 +241,8 @@ class Loss final : public RowOperator<Real> {
       return 0;
     }
     if (weights_ != nullptr) {
-      for (int64_t p = 0; p < size; ++p) weights[p] = tile.target[p] >= 0 ? weights_[tile.target[p]] : 0;
+      for (int64_t p = 0; p < size; ++p)
+        weights[p] = tile.target[p] >= 0 ? weights_[tile.target[p]] : 0;
       return sum_in_double(weights, size);
     }
     int counted = 0;

@@ -161,7 +161,7 @@ class KeptWeights {
     const Weigher weigher = weigher_;
     const auto divisor = static_cast<float>(total);
     for_each_side(0, count, [&](int64_t at, int64_t length, float floor) HWY_ATTR {
-      map_elements(logits + at, out + at, length, false, NoPrefetch(), [=](Vec<float> x) HWY_ATTR {
+      map_elements(logits + at, out + at, length, false, [=](Vec<float> x) HWY_ATTR {
         Vec<float> weights[1] = {x};
         to_unrounded_weights<true>(weights, weigher, floor);
         return hn::Round(weights[0]) / splat(divisor);

@@ -76,9 +76,11 @@ class Softmax final : public RowOperator<Real> {
       case Kind::kLogSoftmax:
         return reduce(runtime, NoSums(), LogSoftmax());
       case Kind::kSoftmaxBackward:
-        return reduce(runtime, Backward<Kind::kSoftmaxBackward>(), Backward<Kind::kSoftmaxBackward>());
+        return reduce(runtime, Backward<Kind::kSoftmaxBackward>(),
+                      Backward<Kind::kSoftmaxBackward>());
       case Kind::kLogSoftmaxBackward:
-        return reduce(runtime, Backward<Kind::kLogSoftmaxBackward>(), Backward<Kind::kLogSoftmaxBackward>());
+        return reduce(runtime, Backward<Kind::kLogSoftmaxBackward>(),
+                      Backward<Kind::kLogSoftmaxBackward>());
       default:
         return reduce(runtime, NoSums(), ScaledExps());
     }
@@ -108,7 +110,8 @@ class Softmax final : public RowOperator<Real> {
       }
     } else if (problem_.kind == Kind::kNormalizers) {
       for_each_position(tile, [&](int64_t p, const SoftmaxOffsets& at) {
-        write_row_result<Real>(problem_, at, {.reference = tile.stats.max[0][p], .log_sum = log_sum[p]});
+        write_row_result<Real>(problem_, at,
+                               {.reference = tile.stats.max[0][p], .log_sum = log_sum[p]});
       });
     }
   }

@@ -41,8 +41,8 @@ int64_t read_ids(const Id* HWY_RESTRICT from, int64_t stride, int64_t count, IdR
   return bad;
 }
 
-// Sets `tile.target`, and `tile.active` to 1 at a counted position, 0 at an ignored one and NaN at a
-// bad id. Reports the first bad id, and returns how many there are.
+// Sets `tile.target`, and `tile.active` to 1 at a counted position, 0 at an ignored one and NaN at
+// a bad id. Reports the first bad id, and returns how many there are.
 template <class Real>
 int64_t read_targets(const CrossEntropyProblem& problem, RowTile<Real>& tile) {
   constexpr int kOperand = CrossEntropyProblem::kTarget;
@@ -113,14 +113,17 @@ void read_upstream(const CrossEntropyProblem& problem, double scale, const TileP
 // Replaces each sum_exp_others by RowStats::others_or_nan, and writes its log1p to `log_sums`.
 // Memory would idle meanwhile, so it also prefetches the next tile's ids.
 template <class Real>
-void find_log_sums(const CrossEntropyProblem& problem, RowTile<Real>& tile, Real* HWY_RESTRICT log_sums) {
+void find_log_sums(const CrossEntropyProblem& problem, RowTile<Real>& tile,
+                   Real* HWY_RESTRICT log_sums) {
   const Run& last = tile.runs().back();
-  const InStrip ids = along_run(tile, problem.target, CrossEntropyProblem::kTarget, last).from(last.length);
+  const InStrip ids =
+      along_run(tile, problem.target, CrossEntropyProblem::kTarget, last).from(last.length);
   const int64_t id_size = problem.is_soft() ? 0 : dtype_size(ids.dtype);
   const Real* HWY_RESTRICT max = tile.stats.max[0];
   Real* HWY_RESTRICT others = tile.stats.sum_exp_others[0];
   for (int64_t p = 0, size = tile.size; p < size; p += kLanes<Real>) {
-    for (int64_t i = 0; i < kLanes<Real>; i += 8) prefetch(ids.data, (ids.offset + p + i) * id_size);
+    for (int64_t i = 0; i < kLanes<Real>; i += 8)
+      prefetch(ids.data, (ids.offset + p + i) * id_size);
     const auto has_max = hn::Gt(load(max + p), splat(-infinity<Real>()));
     const auto sum = hn::IfThenElse(has_max, load(others + p), splat(not_a_number<Real>()));
     store(sum, others + p);

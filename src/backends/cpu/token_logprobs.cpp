@@ -61,7 +61,8 @@ class Logprobs final : public RowOperator<Real> {
   }
 
   void run(Runtime& runtime) const {
-    reduce_rows(runtime, *this, Entropy<Real>(), true, Entropy<Real>(), tokens_.grad.data != nullptr);
+    reduce_rows(runtime, *this, Entropy<Real>(), true, Entropy<Real>(),
+                tokens_.grad.data != nullptr);
   }
 
   void open(RowTile<Real>& tile) const override {
@@ -77,7 +78,8 @@ class Logprobs final : public RowOperator<Real> {
     if (map().has_cap()) apply_cap(map(), size, +logits, +cap_derivatives);
     alignas(kCacheLine) Real log_sums[kTilePositions];
     find_log_sums(tokens_, tile, +log_sums);
-    if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr) write_results(tile, logits, log_sums);
+    if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr)
+      write_results(tile, logits, log_sums);
     if (problem_.correct != nullptr) write_correct(tile, logits);
     if (tokens_.grad.data == nullptr) return;
     find_gradient_factors(tile, logits);
@@ -97,10 +99,11 @@ class Logprobs final : public RowOperator<Real> {
   // entropy's tensors, which have a layout of their own.
   template <class Visitor>
   void for_each_entropy_run(const TilePositions& tile, int operand, const Visitor& visit) const {
-    problem_.positions.for_each_run(
-        tile.first, tile.first + tile.size, [&](int64_t at, int64_t length, Offsets<2> offsets) {
-          visit(at - tile.first, length, offsets[operand], problem_.positions.inner_stride(operand));
-        });
+    problem_.positions.for_each_run(tile.first, tile.first + tile.size,
+                                    [&](int64_t at, int64_t length, Offsets<2> offsets) {
+                                      visit(at - tile.first, length, offsets[operand],
+                                            problem_.positions.inner_stride(operand));
+                                    });
   }
 
   void write_results(const RowTile<Real>& tile, const Real* logits, const Real* log_sums) const {
@@ -120,10 +123,10 @@ class Logprobs final : public RowOperator<Real> {
     }
     const AxisTensor<void>& entropy = problem_.entropy;
     if (entropy.data == nullptr) return;
-    for_each_entropy_run(tile, Problem::kEntropy,
-                         [&](int64_t p, int64_t length, int64_t offset, int64_t stride) {
-                           store_block(entropies + p, length, {entropy.data, entropy.dtype, offset, stride});
-                         });
+    for_each_entropy_run(
+        tile, Problem::kEntropy, [&](int64_t p, int64_t length, int64_t offset, int64_t stride) {
+          store_block(entropies + p, length, {entropy.data, entropy.dtype, offset, stride});
+        });
   }
 
   void write_correct(const RowTile<Real>& tile, const Real* logits) const {
@@ -131,10 +134,12 @@ class Logprobs final : public RowOperator<Real> {
     for (const Run& run : tile.runs()) {
       for (int64_t i = 0, p = run.at; i < run.length; ++i, ++p) {
         const Real others = tile.stats.sum_exp_others[0][p];
-        const bool may_lead = tile.active[p] == 1 && others == others && tile.stats.max[0][p] - logits[p] <= 0;
+        const bool may_lead =
+            tile.active[p] == 1 && others == others && tile.stats.max[0][p] - logits[p] <= 0;
         // Any other class at or above `max` adds at least 1 to the others.
         problem_.correct[tile.first + p] =
-            may_lead && (others < Real{0.5} || is_argmax(rows.row(run, i), tile.target[p], logits[p]));
+            may_lead &&
+            (others < Real{0.5} || is_argmax(rows.row(run, i), tile.target[p], logits[p]));
       }
     }
   }
@@ -175,7 +180,8 @@ class Logprobs final : public RowOperator<Real> {
           slope, tile.stats.max[0][p] - logits[p], tile.at_target[p], of_logprob[p], of_entropy[p]);
       tile.factors[kConstant][p] = gradient.constant;
       tile.factors[kLinear][p] = gradient.linear;
-      set_gradient(tile, p, gradient.constant == gradient.constant ? 1 : gradient.constant, gradient.at_target);
+      set_gradient(tile, p, gradient.constant == gradient.constant ? 1 : gradient.constant,
+                   gradient.at_target);
     }
   }
 

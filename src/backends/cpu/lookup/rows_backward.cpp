@@ -93,7 +93,7 @@ struct Columns {
     }
     T* const out = to.as<T>();
     if (count >= kLanes<Real>) {
-      return write_elements(out, count, stream, NoPrefetch(), [&](int64_t i) HWY_ATTR {
+      return write_elements(out, count, stream, [&](int64_t i) HWY_ATTR {
         auto sum = splat(Real{0});
         for (const Term* term = first; term < end; ++term) {
           sum = sum + load(upstream + term->offset + i);

@@ -102,10 +102,12 @@ class PanelPasses {
                              : patch.row(runs.back(), runs.back().length).from(-begin);
     const int64_t size = classes.element_size();
     if (!op_.classes_are_inner) {
-      return {classes.data, next.offset * size, patch.position_stride() * size, classes.stride * size};
+      return {classes.data, next.offset * size, patch.position_stride() * size,
+              classes.stride * size};
     }
     // Short rows lie one after another, so they are fetched as one array.
-    const int64_t step = std::min(ceil_div(patch.position_stride() * size, patch.num_classes), 2 * size);
+    const int64_t step =
+        std::min(ceil_div(patch.position_stride() * size, patch.num_classes), 2 * size);
     return {classes.data, next.offset * size, step, tile_size_ * step};
   }
 

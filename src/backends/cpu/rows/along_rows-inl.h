@@ -105,7 +105,8 @@ class RowPasses {
 
   // Making blocks.
 
-  // Runs more than a block ahead along a long row, and two blocks' worth of rows ahead of short ones.
+  // Runs more than a block ahead along a long row, and two blocks' worth of rows ahead of short
+  // ones.
   template <class Void>
   HWY_INLINE Lookahead lookahead(const Patch<Void>& patch, const Run& rows) const {
     const int64_t size = patch.classes.element_size();
@@ -146,7 +147,8 @@ class RowPasses {
   HWY_INLINE Block<Real> block_to_scan(const RowTile<Real>& tile, const Run& rows, int64_t b,
                                        int64_t count = 1) {
     Block<Real> block;
-    locate(tile, rows, blocks_.begin(b), (count - 1) * kBlock + blocks_.length(b + count - 1), block);
+    locate(tile, rows, blocks_.begin(b), (count - 1) * kBlock + blocks_.length(b + count - 1),
+           block);
     for (int k = 0; k < job_.scan->num_inputs; ++k) load_input(tile, rows, k, block);
     return block;
   }
@@ -166,7 +168,8 @@ class RowPasses {
     const int64_t whole = blocks_.length(end - 1) == kBlock ? end : end - 1;
     const bool guessed =
         whole - first >= kFewestGuessedBlocks && scan_guessed(tile, row, first, whole, stats);
-    for (int64_t b = guessed ? whole : first; b < end; ++b) scan_exactly(tile, row, b, b == first, stats);
+    for (int64_t b = guessed ? whole : first; b < end; ++b)
+      scan_exactly(tile, row, b, b == first, stats);
     copy_stats(*job_.scan, total_, p, p + 1, stats);
   }
 
@@ -211,7 +214,8 @@ class RowPasses {
       heaviest |= uint64_t{1} << best;
     }
     GuessedSums others{};
-    for (int64_t i = 0; i < count; ++i) others += (heaviest >> i & 1) == 0 ? parts[i] : GuessedSums{};
+    for (int64_t i = 0; i < count; ++i)
+      others += (heaviest >> i & 1) == 0 ? parts[i] : GuessedSums{};
     for (uint64_t left = heaviest; left != 0; left &= left - 1) {
       scan_exactly(tile, row, first + std::countr_zero(left), left == heaviest, scratch);
     }
@@ -228,14 +232,16 @@ class RowPasses {
   }
 
   // Sums some blocks from `b` on, and returns how many. A burst of streamed stores fills the core's
-  // store queue and stalls it, so where it can, the scan writes deferred blocks inside its own loop.
+  // store queue and stalls it, so where it can, the scan writes deferred blocks inside its own
+  // loop.
   int64_t sum_guessed(const RowTile<Real>& tile, const Run& row, int64_t b, int64_t end,
                       const GuessedExp<Real>* exp, GuessedSums* parts) {
     write_deferred_before(row.at, b);
     const DeferredStores& next = deferred_;
     if (const int64_t count = interleavable_blocks(row.at, b, end); count > 0) {
       const Block<Real> block = block_to_write(*next.tile, next.row, b, count);
-      job_.write->write_while_summing(block, *next.tile, block_to_scan(tile, row, b, count), exp, parts);
+      job_.write->write_while_summing(block, *next.tile, block_to_scan(tile, row, b, count), exp,
+                                      parts);
       write_targets(*next.tile, next.row, block);
       advance_deferred(count);
       return count;
@@ -312,7 +318,8 @@ class RowPasses {
     return patch_of(tile, op_.output.tensor, op_.output.operand, begin, count);
   }
 
-  HWY_INLINE Block<Real> block_to_write(const RowTile<Real>& tile, const Run& rows, int64_t b, int64_t blocks) {
+  HWY_INLINE Block<Real> block_to_write(const RowTile<Real>& tile, const Run& rows, int64_t b,
+                                        int64_t blocks) {
     const int64_t p = rows.at;
     const bool is_long = blocks_.count() > 1;
     const bool is_read = !is_long || tile.active[p] == 1;
@@ -344,7 +351,8 @@ class RowPasses {
     const Block<Real> block = block_to_write(tile, rows, b, 1);
     job_.write->write_rows(block, tile);
     if (block.output.data == result_) {
-      store_rows(+result_, output_of(tile, block.first_class, block.num_classes), rows, job_.stream);
+      store_rows(+result_, output_of(tile, block.first_class, block.num_classes), rows,
+                 job_.stream);
     }
     write_targets(tile, rows, block);
   }
@@ -373,8 +381,8 @@ class RowPasses {
   int64_t rows_per_block_;
   int64_t exps_pitch_;
   bool keeps_exps_;
-  // Whether all tensors are dense and of one dtype, and are used where they lie. If not, blocks hold
-  // Real, and any tensor that is not a dense array of that is staged through a buffer.
+  // Whether all tensors are dense and of one dtype, and are used where they lie. If not, blocks
+  // hold Real, and any tensor that is not a dense array of that is staged through a buffer.
   bool is_direct_;
   DType dtype_;
   DeferredStores deferred_{};

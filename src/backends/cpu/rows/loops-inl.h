@@ -28,9 +28,9 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 // positions. Whatever it does not use is not computed.
 template <class Real, bool kInPanel>
 struct Elements {
-  Vec<Real> input[kMostInputs];    // Logits have been capped.
-  Vec<Real> max[kMostInputs];      // In the first pass, a finite reference near a block's maximum.
-  Vec<Real> exp[kMostInputs];      // exp(slope * (input - max)), in the second pass times exp_scale.
+  Vec<Real> input[kMostInputs];  // Logits have been capped.
+  Vec<Real> max[kMostInputs];    // In the first pass, a finite reference near a block's maximum.
+  Vec<Real> exp[kMostInputs];    // exp(slope * (input - max)), in the second pass times exp_scale.
   Vec<Real> factor[kMostFactors];  // RowTile::factors, in the second pass.
   int64_t first_class;
 
@@ -41,7 +41,8 @@ struct Elements {
   }
 };
 
-// How the reference of a part of a row rises to the maximum of a merge. It may stay, or fall a little.
+// How the reference of a part of a row rises to the maximum of a merge. It may stay, or fall a
+// little.
 struct Rise {
   double drop;        // new max - old max, which may overflow.
   double scaled_gap;  // The same as scaled_gap computes it, which does not.
@@ -87,10 +88,11 @@ struct NoWork {
   HWY_INLINE void operator()(int64_t /*c*/) const {}
 };
 
-// Each of `arrays` holds `count` vectors. Replaces its element i by the sum of the lanes of vector i.
-// Each round adds neighbouring lanes, which packs two vectors into one.
+// Each of `arrays` holds `count` vectors. Replaces its element i by the sum of the lanes of vector
+// i. Each round adds neighbouring lanes, which packs two vectors into one.
 template <class Real, size_t kArrays, size_t kSize>
-HWY_INLINE void sum_each_vector([[maybe_unused]] Real (&arrays)[kArrays][kSize], [[maybe_unused]] int64_t count) {
+HWY_INLINE void sum_each_vector([[maybe_unused]] Real (&arrays)[kArrays][kSize],
+                                [[maybe_unused]] int64_t count) {
 #if HWY_TARGET != HWY_SCALAR
   constexpr int64_t kN = kLanes<Real>;
   for (int64_t width = kN; width > 1; width /= 2, count = (count + 1) / 2) {
@@ -98,7 +100,8 @@ HWY_INLINE void sum_each_vector([[maybe_unused]] Real (&arrays)[kArrays][kSize],
       for (Real* vectors : arrays) {
         const Vec<Real> low = load(vectors + i * kN);
         const Vec<Real> high = load(vectors + std::min(i + 1, count - 1) * kN);
-        store(hn::ConcatEven(Tag<Real>(), high, low) + hn::ConcatOdd(Tag<Real>(), high, low), vectors + i / 2 * kN);
+        store(hn::ConcatEven(Tag<Real>(), high, low) + hn::ConcatOdd(Tag<Real>(), high, low),
+              vectors + i / 2 * kN);
       }
     }
   }
@@ -115,8 +118,8 @@ struct LaneSums {
   static constexpr int kOwn = 2 * Sums::kLogitInputs;
   static constexpr int kCount = kOwn + Sums::kSums;
 
-  // A running sum rounds away each term below half its last place, and a thousand such terms matter.
-  // So vectors are summed in groups of this many.
+  // A running sum rounds away each term below half its last place, and a thousand such terms
+  // matter. So vectors are summed in groups of this many.
   static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 32;
 
   Vec<Real> lanes[kCount];
@@ -182,7 +185,8 @@ class ScanLoops final : public Scan<Real> {
       Elements<Real, true> at[2];
       Lanes total[2];
       for (int half = 0; half < 2; ++half) {
-        for (int k = 0; k < kLogits; ++k) at[half].max[k] = shift_of_lanes(load(stats.max[k] + p + half * kN));
+        for (int k = 0; k < kLogits; ++k)
+          at[half].max[k] = shift_of_lanes(load(stats.max[k] + p + half * kN));
       }
       for (int64_t c = 0; c < block.num_classes;) {
         Lanes group[2];
@@ -191,7 +195,9 @@ class ScanLoops final : public Scan<Real> {
           for (int half = 0; half < 2; ++half) {
             const int64_t i = c * kPanelPitch + p + half * kN;
             for (int k = 0; k < Sums::kInputs; ++k) {
-              if (half == 0 || kN * sizeof(Real) >= kCacheLine) block.ahead[k].fetch_of_panel(p * block.num_classes + (2 * c + half) * kN, block.panel_shift);
+              if (half == 0 || kN * sizeof(Real) >= kCacheLine)
+                block.ahead[k].fetch_of_panel(p * block.num_classes + (2 * c + half) * kN,
+                                              block.panel_shift);
               at[half].input[k] = load(block.inputs[k].template row<Real>(0) + i);
             }
             at[half].first_class = block.first_class + c;
@@ -209,7 +215,8 @@ class ScanLoops final : public Scan<Real> {
           const auto ties = hn::Max(splat(others) - lanes[Lanes::kTerms + k], splat(Real{0}));
           store(lanes[k] + ties, stats.sum_exp_others[k] + p + half * kN);
         }
-        for (int j = 0; j < Sums::kSums; ++j) store(lanes[Lanes::kOwn + j], stats.sums[j] + p + half * kN);
+        for (int j = 0; j < Sums::kSums; ++j)
+          store(lanes[Lanes::kOwn + j], stats.sums[j] + p + half * kN);
       }
     }
   }
@@ -221,7 +228,8 @@ class ScanLoops final : public Scan<Real> {
     });
   }
 
-  // `interleaved_work(c)` is called before each group of vectors, with its first class in the block.
+  // `interleaved_work(c)` is called before each group of vectors, with its first class in the
+  // block.
   template <class T, class Work>
   HWY_INLINE void sum_guessed_of(const Block<Real>& given, const GuessedExp<Real>* given_exp,
                                  GuessedSums* parts, const Work& interleaved_work) const {
@@ -237,12 +245,14 @@ class ScanLoops final : public Scan<Real> {
       Lanes total;
       for (const int64_t end = c + kBlock; c < end; c += Lanes::kGroup * kN) {
         interleaved_work(c);
-        total.add_group(0, Lanes::kGroup, [&](Lanes& lanes, int64_t i, bool is_even) LK_INLINE_LAMBDA {
-          add_from_row<T>(block, 0, c + i * kN, is_even, sums, exp, at, lanes);
-        });
+        total.add_group(0, Lanes::kGroup,
+                        [&](Lanes& lanes, int64_t i, bool is_even) LK_INLINE_LAMBDA {
+                          add_from_row<T>(block, 0, c + i * kN, is_even, sums, exp, at, lanes);
+                        });
       }
       for (int k = 0; k < kLogits; ++k) parts->sum_exp[k] = sum_of_lanes(total.lanes[k]);
-      for (int j = 0; j < Sums::kSums; ++j) parts->sums[j] = sum_of_lanes(total.lanes[Lanes::kOwn + j]);
+      for (int j = 0; j < Sums::kSums; ++j)
+        parts->sums[j] = sum_of_lanes(total.lanes[Lanes::kOwn + j]);
     }
   }
 
@@ -251,7 +261,8 @@ class ScanLoops final : public Scan<Real> {
     Rise rises[kLogits];
     for (int k = 0; k < kLogits; ++k) {
       const double drop = total.max[k][p] - exp[k].guess();
-      rises[k] = {drop, drop * maps_[k].gap_scale, std::exp(-maps_[k].slope * drop), part.sum_exp[k]};
+      rises[k] = {drop, drop * maps_[k].gap_scale, std::exp(-maps_[k].slope * drop),
+                  part.sum_exp[k]};
       total.sum_exp_others[k][p] += part.sum_exp[k] * rises[k].decay;
     }
     Sums::rescale(rises, part.sums);
@@ -259,7 +270,8 @@ class ScanLoops final : public Scan<Real> {
   }
 
   void merge_row(const TileStats<Real>& part, int64_t p, TileStats<double>& total) const override {
-    merge(part, p, total, maps_, [&](int k, double drop) { return std::exp(-maps_[k].slope * drop); });
+    merge(part, p, total, maps_,
+          [&](int k, double drop) { return std::exp(-maps_[k].slope * drop); });
   }
 
   void merge_tile(const TileStats<Real>& HWY_RESTRICT part, int64_t size,
@@ -274,7 +286,8 @@ class ScanLoops final : public Scan<Real> {
         decays[k][p] = (b > a ? a : b) - shift_of(b > a ? b : a);
       }
       const Exp2<double> exp(maps[k].slope * std::numbers::log2e);
-      for (int64_t p = 0; p < size; p += kLanes<double>) store(exp(load(decays[k] + p)), decays[k] + p);
+      for (int64_t p = 0; p < size; p += kLanes<double>)
+        store(exp(load(decays[k] + p)), decays[k] + p);
     }
     for (int64_t p = 0; p < size; ++p) {
       merge(part, p, total, maps, [&](int k, double /*drop*/) { return decays[k][p]; });
@@ -340,9 +353,9 @@ class ScanLoops final : public Scan<Real> {
 
   // Adds the vector at class `c` of a row of the block. Two that share a cache line prefetch once.
   template <class T, class Exp>
-  static HWY_INLINE void add_from_row(const Block<Real>& block, int64_t row, int64_t c, bool is_even,
-                                      const Sums& sums, const Exp* exp, Elements<Real, false>& at,
-                                      Lanes& to) {
+  static HWY_INLINE void add_from_row(const Block<Real>& block, int64_t row, int64_t c,
+                                      bool is_even, const Sums& sums, const Exp* exp,
+                                      Elements<Real, false>& at, Lanes& to) {
     for (int k = 0; k < Sums::kInputs; ++k) {
       if (is_even || kN * sizeof(T) >= kCacheLine) block.ahead[k].fetch(row, c);
       at.input[k] = load(block.inputs[k].template row<T>(row) + c);
@@ -363,9 +376,10 @@ class ScanLoops final : public Scan<Real> {
       const auto repeats = hn::FirstN(Tag<Real>(), static_cast<size_t>(kN - remainder));
       for (auto& lanes : total.lanes) lanes = hn::IfThenZeroElse(repeats, lanes);
     }
-    total.add_vectors(block.num_classes / kN, [&](Lanes& lanes, int64_t i, bool is_even) LK_INLINE_LAMBDA {
-      add_from_row<T>(block, row, i * kN, is_even, sums, exp, at, lanes);
-    });
+    total.add_vectors(block.num_classes / kN,
+                      [&](Lanes& lanes, int64_t i, bool is_even) LK_INLINE_LAMBDA {
+                        add_from_row<T>(block, row, i * kN, is_even, sums, exp, at, lanes);
+                      });
     return total;
   }
 
@@ -468,7 +482,8 @@ class WriteLoops final : public Write<Real> {
 #pragma GCC unroll 2
           for (int64_t i = 0; i < LaneSums<Real, Sums>::kGroup; i += 2) {
             const int64_t c = first + i * kN;
-            store_pair<true, true>({writer(c), writer(c + kN)}, block.output.template row<T>(0) + c);
+            store_pair<true, true>({writer(c), writer(c + kN)},
+                                   block.output.template row<T>(0) + c);
           }
         });
       });
@@ -501,7 +516,8 @@ class WriteLoops final : public Write<Real> {
           formula_(loops.formula_),
           rates_{loops.maps_[0].slope_log2, loops.maps_[1].slope_log2} {
       const int64_t p = block.first_position + row;
-      read_position(tile, position_, scale_, [=](const Real* of) LK_INLINE_LAMBDA { return splat(of[p]); });
+      read_position(tile, position_, scale_,
+                    [=](const Real* of) LK_INLINE_LAMBDA { return splat(of[p]); });
     }
 
     // The vector that begins at class `c` of the block.
@@ -542,12 +558,13 @@ class WriteLoops final : public Write<Real> {
         continue;
       }
       const RowWriter<T, kKept> writer(*this, block, tile, row);
-      write_elements</*kMayFlush=*/true>(
-          output, block.num_classes, block.stream, NoPrefetch(), [&](int64_t c) LK_INLINE_LAMBDA {
-            block.output_ahead.fetch(row, c);
-            for (int k = kKept ? 1 : 0; k < Formula::kInputs; ++k) block.ahead[k].fetch(row, c);
-            return writer(c);
-          });
+      write_elements</*kMayFlush=*/true>(output, block.num_classes, block.stream,
+                                         [&](int64_t c) LK_INLINE_LAMBDA {
+                                           block.output_ahead.fetch(row, c);
+                                           for (int k = kKept ? 1 : 0; k < Formula::kInputs; ++k)
+                                             block.ahead[k].fetch(row, c);
+                                           return writer(c);
+                                         });
     }
   }
 

@@ -120,9 +120,9 @@ HWY_NOINLINE void turn(InRows* rows, int64_t pitch, int64_t count, int64_t width
               [&](int i) HWY_ATTR { return load_blocks(d, row + i * pitch, step); },
               [&](int i, auto v) HWY_ATTR { hn::StoreU(v, d, line + i * kPanelPitch); });
         } else {
-          transpose_squares<Real>([&](int i) HWY_ATTR { return hn::LoadU(d, line + i * kPanelPitch); },
-                                  [&](int i, auto v)
-                                      HWY_ATTR { store_blocks(d, v, row + i * pitch, step); });
+          transpose_squares<Real>(
+              [&](int i) HWY_ATTR { return hn::LoadU(d, line + i * kPanelPitch); },
+              [&](int i, auto v) HWY_ATTR { store_blocks(d, v, row + i * pitch, step); });
         }
       }
     }
@@ -216,7 +216,7 @@ HWY_NOINLINE void store_panel_of(const Real* panel, const Patch<void>& to, bool 
       const bool streams = stream && length * int64_t{sizeof(T)} >= kShortestStreamedBytes;
       for (int64_t c = 0; c < width; ++c) {
         if (streams) {
-          map_elements(in + c * kPanelPitch, out + c * class_stride, length, true, NoPrefetch(), Unchanged());
+          map_elements(in + c * kPanelPitch, out + c * class_stride, length, true, Unchanged());
         } else {
           copy_line(in + c * kPanelPitch, out + c * class_stride, length);
         }

@@ -41,7 +41,8 @@ struct Job {
   bool stream;  // Whether the output is written past the cache.
 
   int num_inputs() const {
-    return std::max(scan != nullptr ? scan->num_inputs : 0, write != nullptr ? write->num_inputs : 0);
+    return std::max(scan != nullptr ? scan->num_inputs : 0,
+                    write != nullptr ? write->num_inputs : 0);
   }
 
   bool applies_cap_derivative() const { return write->is_logits_gradient && op.maps[0].has_cap(); }

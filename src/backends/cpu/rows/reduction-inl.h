@@ -32,9 +32,9 @@ inline constexpr int kMostSums = 2;
 inline constexpr int kMostFactors = 2;
 
 // The statistics of each position of a tile. The first two are as in RowStats, for each input that
-// holds logits, with one difference. In a long row `max` may be a logit that lies below the largest,
-// by at most log(kBlock) / slope. That happens only if no class has more than half the probability,
-// so no digits are lost.
+// holds logits, with one difference. In a long row `max` may be a logit that lies below the
+// largest, by at most log(kBlock) / slope. That happens only if no class has more than half the
+// probability, so no digits are lost.
 template <class Number>
 struct TileStats {
   alignas(kCacheLine) Number max[kMostInputs][kTilePositions];
@@ -110,11 +110,12 @@ struct Block {
   Rows<const void> inputs[kMostInputs];
   Lookahead ahead[kMostInputs];
   int panel_shift;  // For Lookahead::fetch_of_panel.
-  // exp(logit - max) of the first input, which a scan stores and the second pass reads. May be null.
+  // exp(logit - max) of the first input, which a scan stores and the second pass reads. May be
+  // null.
   Rows<Real> exps;
 
   // The rest is for the second pass.
-  Real exps_decay;                // Rescales `exps` from their block's reference to their row's maximum.
+  Real exps_decay;  // Rescales `exps` from their block's reference to their row's maximum.
   Rows<const Real> cap_derivatives;  // Multiplies the output. May be null.
   Rows<void> output;
   Lookahead output_ahead;
@@ -142,9 +143,11 @@ class Scan {
   virtual void add_guessed(GuessedSums part, const GuessedExp<Real>* exp, int64_t p,
                            TileStats<double>& total) const = 0;
   // Merges the statistics of position `p` into `total`.
-  virtual void merge_row(const TileStats<Real>& part, int64_t p, TileStats<double>& total) const = 0;
+  virtual void merge_row(const TileStats<Real>& part, int64_t p,
+                         TileStats<double>& total) const = 0;
   // The same for the first `size` positions, on vectors.
-  virtual void merge_tile(const TileStats<Real>& part, int64_t size, TileStats<double>& total) const = 0;
+  virtual void merge_tile(const TileStats<Real>& part, int64_t size,
+                          TileStats<double>& total) const = 0;
 
  protected:
   ~Scan() = default;
@@ -161,8 +164,8 @@ class Write {
 
   virtual void write_rows(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
   virtual void write_panel(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
-  // Scan::sum_guessed for `next` and write_rows for `block`, in one loop. The two have the same size,
-  // and `exps`. The output is streamed, and begins on a cache line.
+  // Scan::sum_guessed for `next` and write_rows for `block`, in one loop. The two have the same
+  // size, and `exps`. The output is streamed, and begins on a cache line.
   virtual void write_while_summing(const Block<Real>& block, const RowTile<Real>& tile,
                                    const Block<Real>& next, const GuessedExp<Real>* exp,
                                    GuessedSums* parts) const = 0;
@@ -215,11 +218,11 @@ class RowOperator {
   ~RowOperator() = default;
 };
 
-// What reduce_rows in loops-inl.h calls. Either pass may be null. The results' bits do not depend on the number of
-// threads. It is compiled in reduction.cpp, for float and double.
+// What reduce_rows in loops-inl.h calls. Either pass may be null. The results' bits do not depend
+// on the number of threads. It is compiled in reduction.cpp, for float and double.
 template <class Real>
 void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
-                 const Write<Real>* write);
+                const Write<Real>* write);
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -145,7 +145,7 @@ class Schedule {
 
 template <class Real>
 void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
-                 const Write<Real>* write) {
+                const Write<Real>* write) {
   const AxisTensor<void>& output = op.output.tensor;
   // In place, the output's lines are already in the cache.
   const bool stream =
@@ -158,9 +158,9 @@ void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>*
 }
 
 template void run_passes(Runtime&, const RowOperator<float>&, const Scan<float>*,
-                          const Write<float>*);
+                         const Write<float>*);
 template void run_passes(Runtime&, const RowOperator<double>&, const Scan<double>*,
-                          const Write<double>*);
+                         const Write<double>*);
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

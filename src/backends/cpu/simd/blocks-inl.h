@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
-// Elements of one tensor, a stride apart.
+// Elements of one tensor that lie `stride` apart, from element `offset` on.
 template <class Void>
 struct Strip {
   Void* data;
@@ -33,7 +33,9 @@ struct Strip {
     return dtype == dtype_of<T>() && stride == 1;
   }
   // For a float dtype.
-  int64_t element_size() const { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
+  int64_t element_size() const {
+    return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  }
   Void* address() const {
     return static_cast<std::conditional_t<std::is_const_v<Void>, const char, char>*>(data) +
            offset * element_size();
@@ -48,72 +50,33 @@ struct Strip {
 using InStrip = Strip<const void>;
 using OutStrip = Strip<void>;
 
-// Asks for memory that a later loop will read, at an even pace, so that the wait overlaps
-// arithmetic. Without it a core idles while it loads and leaves memory idle while it computes.
-struct Prefetcher {
-  const void* base = nullptr;
-  int64_t offset = 0;
-  // The pace, in halves: 2 asks for as many bytes as the loop consumes.
-  int64_t pace = 0;
-
-  template <int64_t kBytes>
-  HWY_INLINE void advance() {
-    for (int64_t line = 0; line < kBytes; line += kCacheLine)
-      prefetch(base, offset + line * pace / 2);
-    offset += kBytes * pace / 2;
-  }
-};
-
-// For a loop whose input is in the cache.
-struct NoPrefetch {
-  template <int64_t kBytes>
-  HWY_INLINE void advance() {}
-};
-
-// Far enough ahead to cover memory's latency and one block, near enough to stay in the L1 cache.
+// Far enough ahead to cover the latency of memory, and near enough to stay in the L1 cache.
 inline constexpr int64_t kPrefetchBytes = 4096;
 
-HWY_INLINE Prefetcher prefetch_along(const void* data) { return {data, kPrefetchBytes, 2}; }
-
-// Keeps `lead` elements ahead on a strip, for a loop that counts the bytes of as many Ts. A strip
-// with wide gaps is left to the processor.
-template <class T>
-HWY_INLINE Prefetcher prefetch_strip(const InStrip& strip, int64_t lead) {
-  const int64_t size = dtype_size(strip.dtype);
-  const int64_t step = strip.stride * size;
-  if (step <= 0 || step > 16) return {strip.data, strip.offset * size, 0};
-  return {strip.data, strip.offset * size + lead * step, 2 * step / int64_t{sizeof(T)}};
-}
-
-// Writing past the cache saves reading the lines first, but only pays for long runs of an output
-// that the cache could not have kept for its reader.
+// Streaming writes past the cache, and saves reading the lines first. It pays only for long runs of
+// an output that is too large to stay in the cache for its reader.
 inline constexpr int64_t kShortestStreamedBytes = 512;
 inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
 
 // Writes whole cache lines from `begin`, and returns where it stopped.
-template <bool kStream, bool kMayFlush, class Out, class Ahead, class Produce>
-HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, Ahead& ahead,
-                               const Produce& produce) {
+template <bool kStream, bool kMayFlush, class Out, class Produce>
+HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
   constexpr int64_t kStep = std::max<int64_t>(2 * kN, kCacheLine / sizeof(Out));
-  Ahead local = ahead;
   int64_t i = begin;
   for (; i + kStep <= count; i += kStep) {
-    local.template advance<kStep * sizeof(Out)>();
 #pragma GCC unroll 2
     for (int64_t j = 0; j < kStep; j += 2 * kN) {
       store_pair<kStream, kMayFlush>({produce(i + j), produce(i + j + kN)}, out + i + j);
     }
   }
-  ahead = local;
   return i;
 }
 
 // Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
 // Unless the call streams, it may read what `out` held there. kMayFlush is as in store_pair.
-template <bool kMayFlush = false, class Out, class Ahead, class Produce>
-HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahead,
-                               const Produce& produce) {
+template <bool kMayFlush = false, class Out, class Produce>
+HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
   // Vectors at the edges overlap their neighbours, so this one is read before they are written.
   const auto last = produce(count - kN);
@@ -129,9 +92,9 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahe
       for (; i < head_count; i += kN) store(produce(i), head + i);
       std::memcpy(out, head, head_count * sizeof(Out));
     }
-    i = streamed_to = write_lines<true, kMayFlush>(out, head_count, count, ahead, produce);
+    i = streamed_to = write_lines<true, kMayFlush>(out, head_count, count, produce);
   } else {
-    i = write_lines<false, kMayFlush>(out, 0, count, ahead, produce);
+    i = write_lines<false, kMayFlush>(out, 0, count, produce);
   }
   for (; i + kN <= count; i += kN) store(produce(i), out + i);
   if (i == count) return;
@@ -143,16 +106,15 @@ HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, Ahead&& ahe
 
 template <class Out>
 HWY_NOINLINE void fill_elements(Out* out, int64_t count, RealOf<Out> value, bool stream) {
-  write_elements(out, count, stream, NoPrefetch(), [=](int64_t) HWY_ATTR { return splat(value); });
+  write_elements(out, count, stream, [=](int64_t) HWY_ATTR { return splat(value); });
 }
 
 // out[i] = map(in[i]), where `map` takes and returns a vector and treats all lanes alike.
-template <class In, class Out, class Ahead, class Map>
-HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, Ahead&& ahead,
-                             const Map& map) {
+template <class In, class Out, class Map>
+HWY_INLINE void map_elements(const In* in, Out* out, int64_t count, bool stream, const Map& map) {
   constexpr int64_t kN = kLanes<RealOf<In>>;
   if (count >= kN) {
-    return write_elements(out, count, stream, ahead,
+    return write_elements(out, count, stream,
                           [&](int64_t i) HWY_ATTR { return map(load(in + i)); });
   }
   In padded_in[kN] = {};

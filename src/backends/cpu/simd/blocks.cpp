@@ -18,7 +18,7 @@ constexpr int64_t kPacked = 256;
 
 template <class In, class Out>
 HWY_NOINLINE void convert_dense(const In* in, Out* out, int64_t count, bool stream) {
-  map_elements(in, out, count, stream, NoPrefetch(), Unchanged());
+  map_elements(in, out, count, stream, Unchanged());
 }
 
 template <class In, class Out>

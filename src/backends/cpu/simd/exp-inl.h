@@ -75,9 +75,8 @@ inline constexpr float kRounder32 = kRounder<float> / 32;
 
 // The entry that `rounded` indexes, times 2^floor(exponent).
 HWY_INLINE Vec<float> look_up(Vec<float> rounded, Vec<float> exponent) {
-  const __m512 entry =
-      _mm512_permutex2var_ps(load(kEntries.data()).raw, _mm512_castps_si512(rounded.raw),
-                             load(kEntries.data() + 16).raw);
+  const __m512 entry = _mm512_permutex2var_ps(
+      load(kEntries.data()).raw, _mm512_castps_si512(rounded.raw), load(kEntries.data() + 16).raw);
   return Vec<float>{_mm512_maskz_scalef_ps(kAllLanes, entry, exponent.raw)};
 }
 
@@ -85,8 +84,8 @@ HWY_INLINE Vec<float> look_up(Vec<float> rounded, Vec<float> exponent) {
 
 #endif
 
-// 2^(rate * x) for rate > 0, where that is finite. It is exactly 1 at 0. A result below the normal numbers is 0
-// (on AVX-512, under FlushToZero).
+// 2^(rate * x) for rate > 0, where that is finite. It is exactly 1 at 0. A result below the normal
+// numbers is 0 (on AVX-512, under FlushToZero).
 template <class Real>
 class Exp2 {
  public:
@@ -154,8 +153,8 @@ class Exp2 {
 // 2^(rate * (x - guess)), for long loops against one guess at the maximum. It is shorter than Exp2,
 // because it does not subtract the guess from each x. With the integer k = floor(rate * guess) it
 // computes 2^(rate * x - k), whose exponent is one fused multiply-add, and the constant
-// 2^(k - rate * guess) is folded into the polynomial. It is within 3e-6 relative up to kLargest, and
-// a larger result is only known to exceed that.
+// 2^(k - rate * guess) is folded into the polynomial. It is within 3e-6 relative up to kLargest,
+// and a larger result is only known to exceed that.
 template <class Real>
 class GuessedExp {
  public:
@@ -205,9 +204,12 @@ class GuessedExp {
   // Without a fused multiply-add, rate * x would be rounded before k is subtracted.
   static constexpr bool kIsFolded = sizeof(Real) == 4 && HWY_NATIVE_FMA;
 #if HWY_TARGET == HWY_AVX3
-  static constexpr std::array<double, 3> kFit = {1.000000053, 0.6931165631, 0.242840622};  // 2^f on [0, 1 / 32].
+  static constexpr std::array<double, 3> kFit = {1.000000053, 0.6931165631,
+                                                 0.242840622};  // 2^f on [0, 1 / 32].
 #else
-  static constexpr std::array<double, 5> kFit = {0.9999992614, 0.693121814, 0.2402474484, 0.05591786603, 0.00957010383};  // 2^f on [-1 / 2, 1 / 2].
+  static constexpr std::array<double, 5> kFit = {0.9999992614, 0.693121814, 0.2402474484,
+                                                 0.05591786603,
+                                                 0.00957010383};  // 2^f on [-1 / 2, 1 / 2].
 #endif
 
   Real rate_;

@@ -22,7 +22,8 @@ HWY_INLINE Vec<Lane> fold_vectors(const Lane* values, int64_t count, const Combi
   Vec<Lane> result = at(count - kN);
   int64_t i = 0;
   for (; i + 4 * kN <= count; i += 4 * kN) {
-    result = combine(result, combine(combine(at(i), at(i + kN)), combine(at(i + 2 * kN), at(i + 3 * kN))));
+    result = combine(result,
+                     combine(combine(at(i), at(i + kN)), combine(at(i + 2 * kN), at(i + 3 * kN))));
   }
   for (; i + kN < count; i += kN) result = combine(result, at(i));
   return result;

@@ -1,5 +1,6 @@
 // Vectors of each stored type, loaded as float or double. This is the one place that makes up for
-// what Highway's releases and targets disagree on: half-precision conversions, and NaN in a maximum.
+// what Highway's releases and targets disagree on: half-precision conversions, and NaN in a
+// maximum.
 #if defined(LOGITKIT_CPU_SIMD_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
 #undef LOGITKIT_CPU_SIMD_VECTORS_INL_H_
@@ -114,7 +115,8 @@ template <Cache kInto = Cache::kL1>
 HWY_INLINE void prefetch(const void* base, int64_t byte_offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) +
-                                                   static_cast<uintptr_t>(byte_offset)), 0, static_cast<int>(kInto));
+                                                   static_cast<uintptr_t>(byte_offset)),
+                     0, static_cast<int>(kInto));
 }
 
 namespace half {
@@ -198,7 +200,8 @@ HWY_INLINE Vec<RealOf<T>> load(const T* from) {
 #if HWY_TARGET == HWY_AVX3
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     // One shuffle in place of a widening and a shift, which would compete with the exponentials.
-    const __m512i sources = _mm512_set_epi16(15, 0, 14, 0, 13, 0, 12, 0, 11, 0, 10, 0, 9, 0, 8, 0, 7, 0, 6, 0, 5, 0, 4, 0, 3, 0, 2, 0, 1, 0, 0, 0);
+    const __m512i sources = _mm512_set_epi16(15, 0, 14, 0, 13, 0, 12, 0, 11, 0, 10, 0, 9, 0, 8, 0,
+                                             7, 0, 6, 0, 5, 0, 4, 0, 3, 0, 2, 0, 1, 0, 0, 0);
     const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
     return Vec<float>{_mm512_castsi512_ps(
         _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, sources, _mm512_castsi256_si512(halves)))};
