@@ -217,6 +217,7 @@ class Loss final : public RowOperator<Real> {
   // The pass over the targets alone that Problem::needs_tally asks for.
   LossTotals tally() const {
     const int64_t num_tiles = ceil_div(this->num_positions, kTilePositions);
+    const Workspace::Scope scope(runtime_.workspace);
     auto* totals = runtime_.workspace.take<LossTotals>(num_tiles);
     auto* tiles = runtime_.workspace.take<RowTile<Real>>(
         runtime_.executor.workers(num_tiles, kTilePositions));

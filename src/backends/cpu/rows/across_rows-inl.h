@@ -60,6 +60,7 @@ class PanelPasses {
     for (int64_t i = 0; i < spans.count(); ++i) write(tile, spans.begin(i), spans.length(i));
   }
 
+  bool defers_stores() const { return false; }
   void flush() {}
 
  private:

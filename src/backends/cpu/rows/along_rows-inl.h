@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "backends/cpu/rows/passes-inl.h"
 
@@ -71,11 +72,14 @@ class RowPasses {
   // writes a block of this one with each block of its own, so that memory reads and writes at once.
   // That also frees each part of `exps` just before the scan stores into it.
   void write_later(const RowTile<Real>& tile) {
+    if (!defers_stores()) return write(tile, 0, op_.num_classes);
     flush();
-    if (blocks_.count() == 1) return write(tile, 0, op_.num_classes);
     deferred_ = {&tile, tile.runs().data(), tile.part_of(tile.runs().front(), 0, 1), 0};
   }
 
+  bool defers_stores() const {
+    return job_.scan != nullptr && job_.write != nullptr && blocks_.count() > 1;
+  }
   void flush() { write_deferred_before(kTilePositions, 0); }
 
  private:
@@ -306,10 +310,10 @@ class RowPasses {
   }
 
   // exp(slope * (reference - max)). Neighbouring blocks mostly ask for the same one.
-  HWY_INLINE Real decay(Real reference, Real max) {
+  HWY_INLINE double decay(Real reference, Real max) {
     if (reference == max) return 1;
     const double drop = static_cast<double>(max) - reference;
-    if (drop != last_drop_) last_decay_ = static_cast<Real>(std::exp(-op_.maps[0].slope * drop));
+    if (drop != last_drop_) last_decay_ = std::exp(-op_.maps[0].slope * drop);
     last_drop_ = drop;
     return last_decay_;
   }
@@ -331,7 +335,12 @@ class RowPasses {
 
     Block<Real> block;
     locate(tile, rows, begin, count, block);
-    block.exps_decay = references != nullptr ? decay(references[b], tile.stats.max[0][p]) : 1;
+    // An exponential against a guess may be large, and its product with a tiny decay still matter.
+    constexpr double kSmallestFactor = 0x1p40 * std::numeric_limits<Real>::min();
+    const double whole = references != nullptr ? decay(references[b], tile.stats.max[0][p]) : 1;
+    const bool is_tiny = whole < kSmallestFactor;
+    block.exps_decay[0] = static_cast<Real>(is_tiny ? kSmallestFactor : whole);
+    block.exps_decay[1] = static_cast<Real>(is_tiny ? whole * (1 / kSmallestFactor) : 1);
     Real* derivatives = job_.applies_cap_derivative() ? derivatives_ : nullptr;
     block.cap_derivatives = {derivatives, count};
     for (int k = keeps_exps_ ? 1 : 0; k < job_.write->num_inputs && is_read; ++k) {
@@ -387,7 +396,7 @@ class RowPasses {
   DType dtype_;
   DeferredStores deferred_{};
   double last_drop_ = 0;
-  Real last_decay_ = 1;
+  double last_decay_ = 1;
 };
 
 }  // namespace logitkit::cpu::HWY_NAMESPACE

@@ -518,6 +518,7 @@ class WriteLoops final : public Write<Real> {
       const int64_t p = block.first_position + row;
       read_position(tile, position_, scale_,
                     [=](const Real* of) LK_INLINE_LAMBDA { return splat(of[p]); });
+      if constexpr (kKept) scale_[0] = scale_[0] * splat(block.exps_decay[1]);
     }
 
     // The vector that begins at class `c` of the block.
@@ -531,7 +532,7 @@ class WriteLoops final : public Write<Real> {
       }
       if constexpr (kKept) {
         // In this order, because the product of the two factors may underflow.
-        at.exp[0] = scale_[0] * (splat(block_.exps_decay) * load(block_.exps[row_] + c));
+        at.exp[0] = scale_[0] * (splat(block_.exps_decay[0]) * load(block_.exps[row_] + c));
       }
       at.first_class = block_.first_class + c;
       // Capped logits are always staged as Real, and their exponentials are never kept.

@@ -115,7 +115,8 @@ struct Block {
   Rows<Real> exps;
 
   // The rest is for the second pass.
-  Real exps_decay;  // Rescales `exps` from their block's reference to their row's maximum.
+  // Their product rescales `exps` from their block's reference to their row's maximum.
+  Real exps_decay[2];
   Rows<const Real> cap_derivatives;  // Multiplies the output. May be null.
   Rows<void> output;
   Lookahead output_ahead;

@@ -33,7 +33,10 @@ class Schedule {
     num_workers_ = std::max(runtime.executor.workers(num_tiles_ * spans_.count(), span_cost_),
                             runtime.executor.workers(num_tiles_, span_cost_ * spans_.count()));
     workers_ = runtime.workspace.take<Worker>(num_workers_);
-    for (int i = 0; i < num_workers_; ++i) new (&workers_[i].passes) Passes(job, runtime.workspace);
+    for (int i = 0; i < num_workers_; ++i) {
+      new (&workers_[i].passes) Passes(job, runtime.workspace);
+      if (spans_.count() > 1) workers_[i].merged = runtime.workspace.take<TileStats<double>>(1);
+    }
   }
 
   void run() {
@@ -56,8 +59,8 @@ class Schedule {
 
   struct Worker {
     Passes passes;
-    Tile tiles[2];  // The stores of one may be deferred while the next is scanned.
-    TileStats<double> merged;
+    Tile* tiles;  // Two if the stores of one are deferred while the next is scanned.
+    TileStats<double>* merged;
   };
 
   template <class Function>
@@ -78,18 +81,19 @@ class Schedule {
   // Merges the statistics of one span into those of the spans before it.
   void merge(int64_t span, const TileStats<Real>& part, Tile& tile, Worker& worker) const {
     const Scan<Real>& scan = *job_.scan;
-    if (span == 0) return copy_stats(scan, part, 0, tile.size, worker.merged);
-    scan.merge_tile(part, tile.size, worker.merged);
-    if (span + 1 == spans_.count()) copy_stats(scan, worker.merged, 0, tile.size, tile.stats);
+    if (span == 0) return copy_stats(scan, part, 0, tile.size, *worker.merged);
+    scan.merge_tile(part, tile.size, *worker.merged);
+    if (span + 1 == spans_.count()) copy_stats(scan, *worker.merged, 0, tile.size, tile.stats);
   }
 
   // Each thread takes whole tiles, and writes their output while they are still in its cache.
   void share_tiles() {
+    const bool alternates = workers_[0].passes.defers_stores();
     for (Worker* worker = workers_; worker < workers_ + num_workers_; ++worker) {
+      worker->tiles = runtime_.workspace.take<Tile>(alternates ? 2 : 1);
       equip(*worker, worker->tiles[0], nullptr);
-      equip(*worker, worker->tiles[1], &worker->tiles[0]);
+      if (alternates) equip(*worker, worker->tiles[1], &worker->tiles[0]);
     }
-    const bool alternates = job_.write != nullptr && op_.num_classes > kBlock;
     for_each(num_tiles_, span_cost_ * spans_.count(), [&](int64_t t, Worker& worker) HWY_ATTR {
       Tile& tile = worker.tiles[alternates ? t % 2 : 0];
       tile.index = t;
