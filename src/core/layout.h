@@ -47,6 +47,7 @@ struct Layout {
 
   LK_HOST_DEVICE Offsets<N> offsets(int64_t index) const {
     Offsets<N> offsets{};
+    LK_DEVICE_NO_UNROLL
     for (int axis = rank - 1; axis >= 0; --axis) {
       const int64_t outer = axis == 0 ? 0 : index / shape[axis];
       const int64_t within = index - outer * shape[axis];
@@ -114,6 +115,7 @@ void for_each_rectangle(const Layout<N>& layout, int64_t begin, int64_t end, Vis
 template <int N>
 LK_HOST_DEVICE int64_t offset_of(const Layout<N>& layout, int operand, int64_t index) {
   int64_t offset = 0;
+  LK_DEVICE_NO_UNROLL
   for (int axis = layout.rank - 1; axis > 0; --axis) {
     const int64_t outer = index / layout.shape[axis];
     offset += (index - outer * layout.shape[axis]) * layout.strides[axis][operand];

@@ -7,3 +7,10 @@
 // Inlining is forced, so that a rule is compiled for the SIMD target of the loop that calls it.
 #define LK_HOST_DEVICE inline __attribute__((always_inline))
 #endif
+
+// Before a loop that runs once or twice, and that nvcc would unroll at the cost of registers.
+#ifdef __CUDA_ARCH__
+#define LK_DEVICE_NO_UNROLL _Pragma("unroll 1")
+#else
+#define LK_DEVICE_NO_UNROLL
+#endif

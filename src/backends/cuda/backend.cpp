@@ -34,7 +34,8 @@ void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem);
 
 namespace {
 
-// While any stream captures a graph, CUDA refuses to allocate unless the thread relaxes the rule.
+// While any stream captures a graph, CUDA refuses to allocate, unless the thread is in relaxed
+// mode.
 class RelaxedCapture {
  public:
   RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -64,7 +65,8 @@ void deallocate(void* memory) {
   if (cudaFree(memory) != cudaSuccess) static_cast<void>(cudaGetLastError());
 }
 
-// On a stream of its own, because the caller's may be capturing, and a replay must not clear it.
+// Uses a stream of its own. The caller's may be capturing a graph, whose every replay would then
+// clear the memory.
 void zero_now(void* memory, size_t bytes) {
   const RelaxedCapture relaxed;
   cudaStream_t stream = nullptr;

@@ -73,8 +73,8 @@ struct Cluster {
     __cluster_barrier_wait();
   }
 
-  // A barrier in two halves that orders no memory, and so costs nothing if there is work between
-  // them. It tells a block that the others have started.
+  // The two halves of a barrier that tells a block that the others have started. It orders no
+  // memory, so it costs nothing if there is work between the halves.
   static __device__ void announce_start() {
     if (blocks() > 1) __cluster_barrier_arrive_relaxed();
   }

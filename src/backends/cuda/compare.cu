@@ -1,9 +1,9 @@
+// Compares two tensors in one launch. The build turns fused multiply-adds off for this file.
 #include "backend.h"
 #include "rules/compare.h"
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/block_reduce.cuh"
 #include "backends/cuda/pack.cuh"
-#include "backends/cuda/team.cuh"
 
 namespace logitkit::cuda {
 namespace {
@@ -37,7 +37,7 @@ __device__ double number_at(const CompareProblem& problem, int side, const Offse
   return load_float<double>(problem.data[side], problem.dtype[side], offsets[side]);
 }
 
-// Two float tensors that are each one run.
+// For two float tensors that each fold to one axis.
 __global__ void __launch_bounds__(kBlockThreads)
     compare_runs(const __grid_constant__ CompareArgs args) {
   const CompareProblem& problem = args.problem;
@@ -47,8 +47,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     double numbers[2][kStep];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      load_numbers<Float16>(problem.data[side], problem.dtype[side], 0,
-                            problem.layout.strides[0][side], count, first, numbers[side]);
+      load_numbers<Float16>(
+          {problem.data[side], problem.dtype[side], problem.layout.strides[0][side]}, 0, count,
+          first, numbers[side]);
     }
     // Past the end both sides are 0, which changes nothing.
 #pragma unroll
@@ -85,8 +86,12 @@ __global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
 
 Differences compare(Runtime& runtime, const CompareProblem& problem) {
   const int64_t blocks = blocks_for(ceil_div(problem.layout.count, kStep), kMostBlocks);
-  const CompareArgs args{problem, GridSum<Differences>::prepare(runtime, blocks),
-                         runtime.workspace.take<Differences>(1)};
+  CompareArgs args{problem};
+  Scratch::lay_out(runtime.workspace, [&](Scratch& scratch) {
+    args.sum = GridSum<Differences>::take(scratch, blocks);
+    args.result = scratch.take<Differences>(1);
+  });
+  args.sum.reset(runtime, blocks);
   const bool are_runs = problem.layout.rank == 1 && is_float(problem.dtype[kActual]) &&
                         is_float(problem.dtype[kGolden]);
   launch(runtime, are_runs ? compare_runs : compare_elements, blocks, kBlockThreads, args);

@@ -13,24 +13,28 @@
 namespace logitkit::cuda {
 
 inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = ~0U;
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kWarpsInBlock = kBlockThreads / kWarp;
 inline constexpr int kMostBlockThreads = 1024;
-// A launch bound. Without it ptxas spills registers to fit more blocks than the loads need.
+// For __launch_bounds__. Without it, ptxas spills registers to fit more blocks on a multiprocessor
+// than it takes to keep memory busy.
 inline constexpr int kFewestResidentBlocks = 2;
 
-// Blocks of kBlockThreads for a kernel that loops over whatever its grid does not cover.
+// The number of blocks, of kBlockThreads each, for a kernel with a grid-stride loop.
 inline int64_t blocks_for(int64_t threads, int64_t most = int64_t{1} << 24) {
   return std::clamp<int64_t>(ceil_div(threads, kBlockThreads), 1, most);
 }
 
 struct Grid {
   int64_t clusters;
-  int cluster_blocks;  // 1 for blocks that are on their own.
+  int cluster_blocks;  // 1 for a launch without clusters.
   int block_threads;
   size_t shared_bytes;  // Of dynamic shared memory, for each block.
 };
 
-// Kernels take one struct, as `const __grid_constant__ Args args`, which is read where it lies.
+// A kernel takes one struct, as `const __grid_constant__ Args args`. That keeps it in constant
+// memory, where a reference to it would otherwise make each thread copy it to the stack.
 template <class Args>
 void launch(Runtime& runtime, void (*kernel)(Args), const Grid& grid, const Args& args) {
   cudaLaunchAttribute cluster{};
@@ -59,5 +63,7 @@ inline void zero_bytes(Runtime& runtime, void* memory, size_t bytes) {
 
 __device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+__device__ inline int64_t grid_warp() { return grid_thread() / kWarp; }
+__device__ inline int warp_lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 }  // namespace logitkit::cuda

@@ -1,24 +1,21 @@
-// The fused head's steps around its products, on a GPU. A token costs the products millions of
-// operations, so one block is enough to choose the tokens and to add them up.
+// The fused head's steps around its matmuls. A token costs the matmuls millions of operations, so
+// one block is enough to choose the tokens and to add up their results.
 #include "core/runtime.h"
 #include "rules/linear_cross_entropy.h"
 
-#include <algorithm>
-
+#include "backends/cuda/block_reduce.cuh"
 #include "backends/cuda/pack.cuh"
-#include "backends/cuda/team.cuh"
+#include "backends/cuda/scan.cuh"
 
 namespace logitkit::cuda {
 namespace {
 
-// Of a row, for one warp to copy: enough to hide the search for the row.
+// The elements of a row that one warp copies: enough to hide the cost of finding the row.
 constexpr int64_t kCopySpan = 2048;
 
 __global__ void __launch_bounds__(kBlockThreads)
     list_tokens(const __grid_constant__ TokenChoice choice) {
-  constexpr int kWarps = kBlockThreads / kWarp;
-  __shared__ int of_warp[kWarps];
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+  __shared__ int of_warp[kWarpsInBlock];
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
   const int64_t count = choice.problem.positions.count;
   TokenTotals own{};
@@ -27,11 +24,11 @@ __global__ void __launch_bounds__(kBlockThreads)
     const int64_t position = first + threadIdx.x;
     const ChosenToken token = position < count ? read_token(choice, position) : ChosenToken{};
     own = own + token.totals;
-    const unsigned chosen = __ballot_sync(~0U, token.totals.chosen != 0);
-    if (lane == 0) of_warp[warp] = __popc(chosen);
+    const unsigned chosen = __ballot_sync(kWholeWarp, token.totals.chosen != 0);
+    if (warp_lane() == 0) of_warp[warp] = __popc(chosen);
     __syncthreads();
-    int64_t place = listed + __popc(chosen & ((1U << lane) - 1));
-    for (int other = 0; other < kWarps; ++other) {
+    int64_t place = listed + votes_before(chosen);
+    for (int other = 0; other < kWarpsInBlock; ++other) {
       place += other < warp ? of_warp[other] : 0;
       listed += of_warp[other];
     }
@@ -47,38 +44,37 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 // T is the type that is written.
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads, 2)
+__global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     copy_spans(const __grid_constant__ RowCopy copy) {
   using Real = RealOf<T>;
   const int64_t spans = ceil_div(copy.columns, kCopySpan);
-  const int team_size = copy.columns == 1 ? 1 : kWarp;
-  for_each_item(copy.rows * spans, team_size, [&](int64_t item, const Team& team) {
+  const int group_size = copy.columns == 1 ? 1 : kWarp;
+  for_each_item(copy.rows * spans, group_size, [&](int64_t item, const LaneGroup& lanes) {
     const int64_t row = item / spans;
-    const int64_t span = item % spans;
     const bool reads = reads_row(copy, row);
     const int64_t from = reads ? row_offset(copy.from, row) : 0;
-    const Row<T> to{static_cast<T*>(copy.to.data) + row_offset(copy.to, row), copy.to.column_stride,
-                    copy.columns};
-    // Spans are moved down to where the output's packs are aligned.
-    const int64_t begin = span * kCopySpan + first_aligned_index(to);
-    const int64_t end = span + 1 < spans ? begin + kCopySpan : copy.columns;
-    for (int64_t first = begin + team.lane * kPack<T>; first < end; first += team.size * kPack<T>) {
+    const auto to = Row<T>::of(AxisTensor<void>{copy.to.data, copy.to.dtype, copy.to.column_stride},
+                               row_offset(copy.to, row), copy.columns);
+    const Span span = aligned_span(to, to.size, kCopySpan, item % spans);
+    const Window<T> out = to.window(span.origin);
+    for (int first = lanes.lane * kPack<T>; first < span.length; first += lanes.size * kPack<T>) {
       Real values[kPack<T>];
 #pragma unroll
       for (Real& value : values) value = copy.filler;
       if (reads) {
-        load_numbers<T>(copy.from.data, copy.from.dtype, from, copy.from.column_stride,
-                        copy.columns, first, values);
+        load_numbers<T>({copy.from.data, copy.from.dtype, copy.from.column_stride}, from,
+                        copy.columns, span.origin + first, values);
       }
-      Pack<T> pack[1] = {};
       if (copy.accumulate) {
-        load_packs(Row<const T>{to.data, to.stride, to.size}, first, kPack<T>, T{}, pack);
-      }
+        Pack<T> pack[1];
+        Real before[kPack<T>];
+        load_packs(Window<const T>{out.data, out.stride, out.begin, out.end}, first, kPack<T>, T{},
+                   pack);
+        widen_pack(pack[0], before);
 #pragma unroll
-      for (int j = 0; j < kPack<T>; ++j) {
-        pack[0].of[j] = narrow<T>(copy.accumulate ? widen(pack[0].of[j]) + values[j] : values[j]);
+        for (int j = 0; j < kPack<T>; ++j) values[j] += before[j];
       }
-      store_pack(to, first, pack[0]);
+      store_pack(out, first, narrow_pack<T>(values));
     }
   });
 }

@@ -1,10 +1,9 @@
-// Lookups on a GPU, in the widest words that the addresses allow. Every thread checks the id that
-// it uses, and has several loads in flight before its first store.
+// Copies the items that ids select, in the widest words that the addresses allow. Every thread
+// checks the id that it uses, and has several loads in flight before its first store.
 #include "core/runtime.h"
 #include "rules/lookup.h"
 
-#include "backends/cuda/launch.cuh"
-#include "backends/cuda/team.cuh"
+#include "backends/cuda/lane_group.cuh"
 #include "backends/cuda/words.cuh"
 #include "rules/number.h"
 
@@ -16,14 +15,14 @@ constexpr int kInFlight = 4;
 struct Arguments {
   LookupProblem problem;
   int64_t words;   // In an item.
-  int64_t pieces;  // Of an item. A team copies one piece.
-  int team_size;
+  int64_t pieces;  // Of an item. A LaneGroup copies one piece.
+  int group_size;
 };
 
 // A piece is long enough that finding it costs little, and short enough to spread a few long rows.
 constexpr int64_t kWordsInPiece = 2 * kInFlight * kWarp;
 
-// For items of one word, or of none.
+// For items of one word, and for empty items, whose ids are only checked.
 template <class Word>
 __global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     copy_elements(const __grid_constant__ Arguments args) {
@@ -63,38 +62,39 @@ __global__ void __launch_bounds__(kBlockThreads) copy_rows(const __grid_constant
   const LookupProblem& problem = args.problem;
   const IdAxis& axis = problem.axis;
   constexpr int64_t kSize = sizeof(Word);
-  for_each_item(problem.items.count * args.pieces, args.team_size, [&](int64_t piece, Team team) {
-    const int64_t item = args.pieces == 1 ? piece : piece / args.pieces;
-    const int64_t begin = (piece - item * args.pieces) * kWordsInPiece;
-    const int count =
-        static_cast<int>(args.words - begin < kWordsInPiece ? args.words - begin : kWordsInPiece);
-    const Offsets<4> at = problem.items.offsets(item);
-    const int64_t id = load_integer(axis.ids, axis.dtype, at[kIds]);
-    const int64_t place = place_of(axis, id);
-    char* const to = problem.out + (at[kResult] + begin * kSize);
-    if (place < 0) {
-      if (team.lane == 0 && begin == 0) report_id(axis, at[kPosition], id);
-      for (int i = team.lane; i < count; i += team.size) {
-        store_word(to + i * kSize, repeated_byte<Word>(problem.filler));
-      }
-      return;
-    }
-    const char* const from =
-        problem.table + (at[kTable] + place_offset(axis, place) + begin * kSize);
-    for (int first = team.lane; first < count; first += kInFlight * team.size) {
-      Word words[kInFlight] = {};
+  for_each_item(
+      problem.items.count * args.pieces, args.group_size, [&](int64_t piece, LaneGroup lanes) {
+        const int64_t item = args.pieces == 1 ? piece : piece / args.pieces;
+        const int64_t begin = (piece - item * args.pieces) * kWordsInPiece;
+        const int count = static_cast<int>(args.words - begin < kWordsInPiece ? args.words - begin
+                                                                              : kWordsInPiece);
+        const Offsets<4> at = problem.items.offsets(item);
+        const int64_t id = load_integer(axis.ids, axis.dtype, at[kIds]);
+        const int64_t place = place_of(axis, id);
+        char* const to = problem.out + (at[kResult] + begin * kSize);
+        if (place < 0) {
+          if (lanes.lane == 0 && begin == 0) report_id(axis, at[kPosition], id);
+          for (int i = lanes.lane; i < count; i += lanes.size) {
+            store_word(to + i * kSize, repeated_byte<Word>(problem.filler));
+          }
+          return;
+        }
+        const char* const from =
+            problem.table + (at[kTable] + place_offset(axis, place) + begin * kSize);
+        for (int first = lanes.lane; first < count; first += kInFlight * lanes.size) {
+          Word words[kInFlight] = {};
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        const int i = first + k * team.size;
-        if (i < count) words[k] = load_word<Word>(from + i * kSize);
-      }
+          for (int k = 0; k < kInFlight; ++k) {
+            const int i = first + k * lanes.size;
+            if (i < count) words[k] = load_word<Word>(from + i * kSize);
+          }
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        const int i = first + k * team.size;
-        if (i < count) store_word(to + i * kSize, words[k]);
-      }
-    }
-  });
+          for (int k = 0; k < kInFlight; ++k) {
+            const int i = first + k * lanes.size;
+            if (i < count) store_word(to + i * kSize, words[k]);
+          }
+        }
+      });
 }
 
 }  // namespace
@@ -107,14 +107,14 @@ void lookup(Runtime& runtime, const LookupProblem& problem) {
   alignment.see(problem.axis.places, 0, problem.axis.places.rank);
   const int64_t words = problem.item_bytes / alignment.bytes();
   Arguments args{problem, words, ceil_div(words, kWordsInPiece), 2};
-  while (args.team_size < kWarp && args.team_size * kInFlight < words) args.team_size *= 2;
+  while (args.group_size < kWarp && args.group_size * kInFlight < words) args.group_size *= 2;
   visit_word(alignment.bytes(), [&](auto word) {
     using Word = decltype(word);
     if (words <= 1) {
       launch(runtime, copy_elements<Word>, blocks_for(ceil_div(items.count, kInFlight)),
              kBlockThreads, args);
     } else {
-      launch(runtime, copy_rows<Word>, blocks_for(items.count * args.pieces * args.team_size),
+      launch(runtime, copy_rows<Word>, blocks_for(items.count * args.pieces * args.group_size),
              kBlockThreads, args);
     }
   });

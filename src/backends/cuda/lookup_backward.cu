@@ -1,5 +1,6 @@
-// The gradient of a lookup on a GPU, without atomics. Terms are sorted by the place that they go
-// to, and the threads at a place's first term sum them all. Long runs are summed in groups first.
+// The gradient of a lookup, without atomics. A term is a piece of the upstream gradient, and its
+// place is the entry of the table that it is added to. Terms are sorted by place, and the threads
+// at a place's first term sum all of its terms. Long runs of terms are first summed in groups.
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/pack.cuh"
 #include "backends/cuda/radix_sort.cuh"
@@ -11,29 +12,25 @@
 namespace logitkit::cuda {
 namespace {
 
-// If the lines share their ids, a term is a row across all lines, and its key is its place.
-// Otherwise it is one element, and its key counts through each line's places in turn. One more
-// place than the table has takes bad ids and padding.
+// If the lines share their ids, a term is a row across all lines, and its sort key is its place.
+// Otherwise a term is one element, and its key is line * keys_in_line() + place. Bad ids and
+// padding get the place just past the table's last.
 struct Arguments {
   LookupBackwardProblem problem;
   KeyedList terms;  // The values are offsets in upstream.
   int64_t columns;  // In a term.
-  // For each level from 1: a row of sums for each whole group, at its first term over its size.
+  // For each level from 1, the sums of each whole group, in row (its first term / its size).
   void* group_sums[kGroupLevels];
   int level;  // Of the groups that this launch sums.
 
   __device__ int64_t keys_in_line() const { return problem.axis.size() + 1; }
-};
 
-template <class Word>
-__global__ void __launch_bounds__(kBlockThreads)
-    clear_grad(const __grid_constant__ Arguments args) {
-  const Layout<1>& whole = args.problem.whole_grad;
-  for (int64_t i = grid_thread(); i < whole.count; i += grid_threads()) {
-    store_word(static_cast<char*>(args.problem.grad) + whole.offsets(i)[0] * int64_t{sizeof(Word)},
-               Word{});
+  // The most whole groups that `of_level` can have. A run of terms never crosses a line.
+  int64_t groups(int of_level) const {
+    const int64_t size = terms_at_level(of_level);
+    return problem.list.count < size ? 0 : terms.size / size;
   }
-}
+};
 
 __global__ void __launch_bounds__(kBlockThreads) make_keys(const __grid_constant__ Arguments args) {
   const LookupBackwardProblem& problem = args.problem;
@@ -51,8 +48,8 @@ __global__ void __launch_bounds__(kBlockThreads) make_keys(const __grid_constant
   }
 }
 
-// How many terms have the key of `term`, from it on in the direction `step`. It gallops, so that
-// the usual short run costs a load or two.
+// How many terms in a row, from `term` on in the direction `step`, share its key. The search is
+// exponential, so that the usual short run costs a load or two.
 __device__ int64_t run_length(const KeyedList& terms, int64_t term, int step) {
   const int64_t key = terms.keys[term];
   const int64_t most = step > 0 ? terms.size - term : term + 1;
@@ -68,7 +65,7 @@ __device__ int64_t run_length(const KeyedList& terms, int64_t term, int step) {
   return last + 1;
 }
 
-// One thread's kWidth neighbouring columns: a pack, or a single element.
+// The sums of the kWidth neighbouring columns that one thread owns: a pack, or a single element.
 template <class T, int kWidth>
 struct ColumnSums {
   using Real = RealOf<T>;
@@ -108,9 +105,10 @@ struct ColumnSums {
     if constexpr (kWidth == 1) {
       sums[0] += widen(*from);
     } else {
-      const auto pack = bits_as<Pack<T>>(*reinterpret_cast<const uint4*>(from));
+      Real values[kWidth];
+      widen_pack(bits_as<Pack<T>>(*reinterpret_cast<const uint4*>(from)), values);
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) sums[j] += widen(pack.of[j]);
+      for (int j = 0; j < kWidth; ++j) sums[j] += values[j];
     }
   }
 
@@ -118,15 +116,13 @@ struct ColumnSums {
     if constexpr (kWidth == 1) {
       *to = narrow<T>(sums[0]);
     } else {
-      Pack<T> pack;
-#pragma unroll
-      for (int j = 0; j < kWidth; ++j) pack.of[j] = narrow<T>(sums[j]);
-      *reinterpret_cast<uint4*>(to) = bits_as<uint4>(pack);
+      *reinterpret_cast<uint4*>(to) = bits_as<uint4>(narrow_pack<T>(sums));
     }
   }
 };
 
-// A whole group that begins in one stretch of its size always holds that stretch's last term.
+// A group that begins among the terms [n * size, (n + 1) * size) holds the last of them. So the
+// threads of each n start from that term, and search backwards for the group's first.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kBlockThreads, kFewestResidentBlocks)
     sum_groups(const __grid_constant__ Arguments args) {
@@ -174,10 +170,8 @@ template <class T, int kWidth>
 void sum_terms(Runtime& runtime, Arguments& args) {
   const int64_t across = args.columns / kWidth;
   for (args.level = 1; args.level <= kGroupLevels; ++args.level) {
-    const int64_t size = terms_at_level(args.level);
-    if (args.problem.list.count < size) break;
-    const int64_t groups = args.terms.size / size;
-    args.group_sums[args.level - 1] = runtime.workspace.take<RealOf<T>>(groups * args.columns);
+    const int64_t groups = args.groups(args.level);
+    if (groups == 0) break;
     launch(runtime, sum_groups<T, kWidth>, blocks_for(groups * across), kBlockThreads, args);
   }
   launch(runtime, sum_places<T, kWidth>, blocks_for(args.terms.size * across), kBlockThreads, args);
@@ -195,30 +189,26 @@ bool has_whole_packs(const LookupBackwardProblem& problem) {
          lines.inner_stride(kTable) == 1 && alignment.bytes() == kPackBytes;
 }
 
-void clear(Runtime& runtime, const Arguments& args) {
-  const Layout<1>& whole = args.problem.whole_grad;
-  const int size = dtype_size(args.problem.dtype);
-  if (whole.rank == 1 && whole.inner_stride(0) == 1) {
-    return zero_bytes(runtime, args.problem.grad, whole.count * size);
-  }
-  visit_float(args.problem.dtype, [&](auto type) {
-    launch(runtime, clear_grad<decltype(type)>, blocks_for(whole.count), kBlockThreads, args);
-  });
-}
-
 }  // namespace
 
 void lookup_backward(Runtime& runtime, const LookupBackwardProblem& problem) {
   Arguments args{problem};
-  clear(runtime, args);
+  clear_tensor(runtime, problem.grad, problem.dtype, problem.whole_grad);
   if (problem.list.count == 0 || problem.lines.count == 0) return;
   const int64_t own_lines = problem.shares_ids ? 1 : problem.lines.count;
   args.columns = problem.lines.count / own_lines;
-  args.terms = KeyedList::take(runtime.workspace, own_lines * problem.list.count);
+  const bool sorts = !problem.ascends && problem.list.count > 1;
+  radix::Pass sort{};
+  Scratch::lay_out(runtime.workspace, [&](Scratch& scratch) {
+    args.terms = KeyedList::take(scratch, own_lines * problem.list.count);
+    if (sorts) sort = radix::Pass::first(scratch, args.terms);
+    for (int level = 1; level <= kGroupLevels; ++level) {
+      args.group_sums[level - 1] = scratch.take<char>(args.groups(level) * args.columns *
+                                                      dtype_size(real_dtype(problem.dtype)));
+    }
+  });
   launch(runtime, make_keys, blocks_for(args.terms.size), kBlockThreads, args);
-  if (!problem.ascends && problem.list.count > 1) {
-    args.terms = radix_sort(runtime, args.terms, own_lines * (problem.axis.size() + 1) - 1);
-  }
+  if (sorts) args.terms = radix_sort(runtime, sort, own_lines * (problem.axis.size() + 1) - 1);
   visit_float(problem.dtype, [&](auto type) {
     using T = decltype(type);
     has_whole_packs(problem) ? sum_terms<T, kPack<T>>(runtime, args)

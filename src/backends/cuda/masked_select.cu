@@ -1,13 +1,12 @@
-// Masks on a GPU. Each warp owns one tile: it counts it, and once the counts are summed, ballots
-// give each selected element its place in the list.
+// Stream compaction by a mask. Each warp owns one tile and counts its selected elements. After a
+// prefix sum of the counts, ballots give each selected element its place in the list.
 #include "core/runtime.h"
 #include "problems/masked_select.h"
 
 #include <algorithm>
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/lane_group.cuh"
 #include "backends/cuda/scan.cuh"
-#include "backends/cuda/team.cuh"
 #include "backends/cuda/words.cuh"
 
 namespace logitkit::cuda {
@@ -56,11 +55,12 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (int64_t i = first + warp_lane(); i < end; i += kWarp) {
     selected += counted.mask[offsets_of(layout, i)[kMask]] != 0 ? 1 : 0;
   }
-  selected = Team::of(kWarp).sum(selected);
+  selected = LaneGroup::of(kWarp).sum(selected);
   if (warp_lane() == 0) counted.before[tile] = selected;
 }
 
-// One block. Each warp totals a share of the counts, then scans it from the earlier shares' total.
+// The prefix sum, on one block. Each warp totals its share of the counts, and then scans that
+// share, starting from the total of the earlier shares.
 __global__ void __launch_bounds__(kMostBlockThreads)
     sum_counts(const __grid_constant__ CountedMask counted) {
   __shared__ int64_t totals[kMostBlockThreads / kWarp];
@@ -72,15 +72,15 @@ __global__ void __launch_bounds__(kMostBlockThreads)
   int64_t* counts = counted.before + first;
   int64_t total = 0;
   for (int64_t i = warp_lane(); i < size; i += kWarp) total += counts[i];
-  total = Team::of(kWarp).sum(total);
+  total = LaneGroup::of(kWarp).sum(total);
   if (warp_lane() == 0) totals[warp] = total;
   __syncthreads();
-  const int64_t start = Team::of(kWarp).sum(warp_lane() < warp ? totals[warp_lane()] : 0);
+  const int64_t start = LaneGroup::of(kWarp).sum(warp_lane() < warp ? totals[warp_lane()] : 0);
   const int64_t through = warp_scan(counts, size, start, counts);
   if (threadIdx.x == blockDim.x - 1) counted.before[counted.num_tiles] = through;
 }
 
-// A complex element that is aligned only as its parts are takes two words, and a launch for each.
+// A complex element that is aligned only to its real type is moved as two words, in two launches.
 struct Arguments {
   MaskProblem problem;
   int first_byte;

@@ -18,7 +18,8 @@
 namespace logitkit::cuda {
 namespace {
 
-// What NVIDIA advises for Hopper. With memory of ours cuBLAS allocates none, even in a graph.
+// The size that NVIDIA advises for Hopper. Given a workspace, cuBLAS allocates none, even in a
+// graph.
 constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
 
 // Spelt out, because the header overloads the name.
@@ -33,7 +34,7 @@ struct Functions {
   decltype(cublasSetStream_v2)* set_stream;
   decltype(cublasSetWorkspace_v2)* set_workspace;
   decltype(cublasGetStatusName)* status_name;
-  Gemm* gemm;  // The newest of them.
+  Gemm* gemm;  // The newest of these functions, so if it was found, all were.
 };
 
 const Functions& cublas() {

@@ -1,4 +1,4 @@
-// Products by cuBLAS.
+// The fused head's matmul, through cuBLAS.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@ namespace logitkit::cuda {
 
 bool has_matmul();
 
-// For one call. Null unless has_matmul.
+// The result serves one call. It is null unless has_matmul().
 std::unique_ptr<Matmul> make_matmul(Runtime& runtime);
 
 }  // namespace logitkit::cuda

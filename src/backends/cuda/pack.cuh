@@ -1,5 +1,5 @@
-// Reads and writes a row in packs of 128 bits. Which elements a pack holds never depends on the
-// row's address, so neither do the bits of a sum; and no byte outside the row is touched.
+// Reads and writes a row in packs of 128 bits. A load's packs are counted from the start of the
+// row, so the bits of a sum do not depend on the row's address. No byte outside the row is touched.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -24,7 +24,7 @@ struct Pack {
 template <class T, class Real>
 __device__ void widen_pack(const Pack<T>& pack, Real (&numbers)[kPack<T>]) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // One instruction for each element. The compiler takes two for the upper half of a word.
+    // This is one instruction for each element. widen() takes two for the upper half of a word.
     const auto words = bits_as<Pack<uint32_t>>(pack);
 #pragma unroll
     for (int j = 0; j < kPack<T>; ++j) {
@@ -59,19 +59,66 @@ __device__ Pack<T> narrow_pack(const Real (&numbers)[kPack<T>]) {
 }
 
 template <class T>
+__device__ Pack<T> repeated_pack(T value) {
+  Pack<T> pack;
+#pragma unroll
+  for (T& element : pack.of) element = value;
+  return pack;
+}
+
+// values[place] = value, if there is such a place. Indexing would move the array to local memory.
+template <class Real, int kCount>
+__device__ void replace_element(Real (&values)[kCount], int place, Real value) {
+  if (place < 0 || place >= kCount) return;
+#pragma unroll
+  for (int j = 0; j < kCount; ++j) values[j] = j == place ? value : values[j];
+}
+
+// A distance in elements, clamped so that kernels can go on in 32 bits. No span is this long.
+__device__ inline int near_distance(int64_t distance) {
+  constexpr int kFar = 1 << 30;
+  return distance < -kFar ? -kFar : static_cast<int>(distance < kFar ? distance : kFar);
+}
+
+// A row as seen from one of its elements, which has the index 0 here. The indices [begin, end) lie
+// inside the row. 64-bit indices would take twice the registers and instructions.
+template <class T>
+struct Window {
+  T* data;
+  int64_t stride;
+  int begin;
+  int end;
+
+  __device__ bool holds(int index) const { return index >= begin && index < end; }
+  __device__ bool holds_run(int from, int to) const {
+    return stride == 1 && from >= begin && to <= end;
+  }
+  // How many bytes element 0 lies past a multiple of kPackBytes.
+  __device__ int misalignment() const {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(data) % kPackBytes);
+  }
+};
+
+template <class T>
 struct Row {
   T* data;
   int64_t stride;
   int64_t size;
 
-  // Bytes by which element `index` is past a pack's alignment.
-  __device__ int misalignment(int64_t index) const {
-    return static_cast<int>((reinterpret_cast<uintptr_t>(data) + index * sizeof(T)) % kPackBytes);
+  // A single element may have any stride, and multiplying that could overflow.
+  template <class Void>
+  static __device__ Row of(const AxisTensor<Void>& tensor, int64_t offset, int64_t size) {
+    return {static_cast<T*>(tensor.data) + offset, size > 1 ? tensor.stride : 1, size};
+  }
+
+  // `origin` may be up to a pack before the row.
+  __device__ Window<T> window(int64_t origin) const {
+    return {data + origin * stride, stride, near_distance(-origin), near_distance(size - origin)};
   }
 };
 
-// The 16 bytes that begin `shift` bytes into `low` and go on into `high`. It picks among registers,
-// because an index that is not a constant would move them to memory.
+// The 16 bytes that begin `shift` bytes into `low` and go on into `high`. It selects among
+// registers, because an index that is not a constant would move them to local memory.
 __device__ inline uint4 splice(const uint4& low, const uint4& high, int shift) {
   unsigned words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
@@ -82,34 +129,32 @@ __device__ inline uint4 splice(const uint4& low, const uint4& high, int shift) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-// One pack, an element at a time.
+// Loads one pack an element at a time.
 template <class T>
-__device__ uint4 gather_pack(const Row<const T>& row, int64_t first, T padding) {
-  Pack<T> pack;
+__device__ uint4 gather_pack(const Window<const T>& row, int first, T padding) {
+  Pack<T> pack = repeated_pack(padding);
+  if (first >= row.end) return bits_as<uint4>(pack);
 #pragma unroll
   for (int j = 0; j < kPack<T>; ++j) {
-    const int64_t index = first + j;
-    pack.of[j] = index >= 0 && index < row.size ? row.data[index * row.stride] : padding;
+    if (row.holds(first + j)) pack.of[j] = row.data[(first + j) * row.stride];
   }
   return bits_as<uint4>(pack);
 }
 
 // Loads the packs that begin at first, first + step, ... All loads are issued before any is used.
-// `step` is whole packs, `first` may be negative, and elements outside the row become `padding`.
+// `first` and `step` are whole packs, and elements outside the row become `padding`.
 template <class T, int kCount>
-__device__ void load_packs(const Row<const T>& row, int64_t first, int step, T padding,
+__device__ void load_packs(const Window<const T>& row, int first, int step, T padding,
                            Pack<T> (&packs)[kCount]) {
-  const int shift = row.misalignment(first);
+  const int shift = row.misalignment();
   const int margin = shift == 0 ? 0 : kPack<T>;
-  const auto is_inside = [&](int64_t begin, int64_t end) {
-    return row.stride == 1 && begin >= margin && end + margin <= row.size;
-  };
   const auto* aligned =
       reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(row.data + first) - shift);
   const int stride = step / kPack<T>;
-  // Both paths make whole words, since merging them as halves would cost an instruction for each.
+  // Both paths give 32-bit words. If they gave half-precision elements, the compiler would repack
+  // each one where the paths meet.
   uint4 bits[kCount];
-  if (is_inside(first, first + (kCount - 1) * step + kPack<T>)) {
+  if (row.holds_run(first - margin, first + (kCount - 1) * step + kPack<T> + margin)) {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) bits[k] = aligned[k * stride];
     if (shift != 0) {
@@ -120,11 +165,9 @@ __device__ void load_packs(const Row<const T>& row, int64_t first, int step, T p
   } else {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      const int64_t begin = first + k * step;
-      if (kCount > 1 && shift == 0 && is_inside(begin, begin + kPack<T>)) {
+      const int begin = first + k * step;
+      if (kCount > 1 && shift == 0 && row.holds_run(begin, begin + kPack<T>)) {
         bits[k] = aligned[k * stride];
-      } else if (kCount > 1 && begin >= row.size) {
-        bits[k] = gather_pack(Row<const T>{}, 0, padding);
       } else {
         bits[k] = gather_pack(row, begin, padding);
       }
@@ -134,41 +177,50 @@ __device__ void load_packs(const Row<const T>& row, int64_t first, int step, T p
   for (int k = 0; k < kCount; ++k) packs[k] = bits_as<Pack<T>>(bits[k]);
 }
 
-// The first index, at most 0, from which a row's packs are aligned. store_pack needs that.
+// The elements [origin, origin + length) of a row.
+struct Span {
+  int64_t origin;
+  int length;
+};
+
+// Span number `index` of a row of `size` elements, moved down by less than a pack so that the packs
+// of `out` are aligned, as store_pack needs. The last span extends to the row's end.
 template <class T>
-__device__ int first_aligned_index(const Row<T>& row) {
-  return row.stride == 1 ? -row.misalignment(0) / static_cast<int>(sizeof(T)) : 0;
+__device__ Span aligned_span(const Row<T>& out, int64_t size, int64_t length, int64_t index) {
+  const int shift = out.stride == 1 ? out.window(0).misalignment() / int{sizeof(T)} : 0;
+  const int64_t left = size - index * length;
+  return {index * length - shift, static_cast<int>(left > length ? length : left + shift)};
 }
 
 // Elements outside the row are dropped.
 template <class T>
-__device__ void store_pack(const Row<T>& row, int64_t first, const Pack<T>& pack) {
-  if (row.stride == 1 && first >= 0 && first + kPack<T> <= row.size) {
-    // Marked as streaming, so that results do not push rows that are read again out of the L2
-    // cache.
-    __stcs(reinterpret_cast<uint4*>(row.data + first), bits_as<uint4>(pack));
-    return;
+__device__ void store_pack(const Window<T>& row, int first, const Pack<T>& pack) {
+  if (row.holds_run(first, first + kPack<T>)) {
+    // A streaming store, so that results do not evict rows from the L2 cache before a second read.
+    return __stcs(reinterpret_cast<uint4*>(row.data + first), bits_as<uint4>(pack));
   }
 #pragma unroll
   for (int j = 0; j < kPack<T>; ++j) {
-    const int64_t index = first + j;
-    if (index >= 0 && index < row.size) row.data[index * row.stride] = pack.of[j];
+    if (row.holds(first + j)) row.data[(first + j) * row.stride] = pack.of[j];
   }
 }
 
-// kPack<T> elements of a row with any float dtype, as numbers; 0 outside the row.
+// Loads kPack<T> elements of a row whose float dtype is known only at run time. Those outside the
+// row are 0.
 template <class T, class Real>
-__device__ void load_numbers(const void* data, DType dtype, int64_t offset, int64_t stride,
-                             int64_t size, int64_t first, Real (&numbers)[kPack<T>]) {
-  visit_float(dtype, [&](auto type) {
+__device__ void load_numbers(const AxisTensor<const void>& tensor, int64_t offset, int64_t size,
+                             int64_t first, Real (&numbers)[kPack<T>]) {
+  visit_float(tensor.dtype, [&](auto type) {
     using Stored = decltype(type);
-    const Row<const Stored> row{static_cast<const Stored*>(data) + offset, stride, size};
     // A wider type takes several packs; a narrower one fills part of one.
     Pack<Stored> packs[(kPack<T> + kPack<Stored> - 1) / kPack<Stored>];
-    load_packs(row, first, kPack<Stored>, Stored{}, packs);
+    load_packs(Row<const Stored>::of(tensor, offset, size).window(first), 0, kPack<Stored>,
+               Stored{}, packs);
+    RealOf<Stored> wide[kPack<Stored>];
 #pragma unroll
     for (int j = 0; j < kPack<T>; ++j) {
-      numbers[j] = static_cast<Real>(widen(packs[j / kPack<Stored>].of[j % kPack<Stored>]));
+      if (j % kPack<Stored> == 0) widen_pack(packs[j / kPack<Stored>], wide);
+      numbers[j] = static_cast<Real>(wide[j % kPack<Stored>]);
     }
   });
 }

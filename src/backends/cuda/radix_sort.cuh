@@ -1,5 +1,5 @@
-// A stable sort of keys with values, a byte of the key at a time. Each warp owns one tile of the
-// list, and counts, then places, that tile's entries in order.
+// A stable radix sort of keys with values, from the lowest byte up. Each warp owns one tile of the
+// list. It counts the tile's digits, and after a prefix sum moves its entries in order.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/scan.cuh"
+#include "backends/cuda/scratch.h"
 
 namespace logitkit::cuda {
 
@@ -16,8 +17,8 @@ struct KeyedList {
   int64_t* values;
   int64_t size;
 
-  static KeyedList take(Workspace& workspace, int64_t size) {
-    return {workspace.take<int64_t>(size), workspace.take<int64_t>(size), size};
+  static KeyedList take(Scratch& scratch, int64_t size) {
+    return {scratch.take<int64_t>(size), scratch.take<int64_t>(size), size};
   }
 };
 
@@ -35,8 +36,19 @@ struct Pass {
   int shift;
   int64_t tile_size;
   int64_t num_tiles;
-  int64_t* counts;  // For each digit and tile; then the number in earlier tiles.
+  int64_t* counts;  // For each digit and tile. scan_tiles replaces them by their prefix sums.
   int64_t* totals;  // For each digit.
+
+  static Pass first(Scratch& scratch, const KeyedList& list) {
+    const int64_t tile_size =
+        std::max(kSmallestTile, ceil_div(list.size, kMostTiles * kWarp) * kWarp);
+    const int64_t tiles = ceil_div(list.size, tile_size);
+    Pass pass{list, KeyedList::take(scratch, list.size), 0, tile_size, tiles};
+    pass.counts = scratch.take<int64_t>(kDigits * tiles);
+    // A lone tile's counts are the totals.
+    pass.totals = tiles > 1 ? scratch.take<int64_t>(kDigits) : pass.counts;
+    return pass;
+  }
 
   __device__ int digit(int64_t key) const { return static_cast<int>(key >> shift) & (kDigits - 1); }
   __device__ int64_t tile_end(int64_t tile) const {
@@ -62,7 +74,7 @@ __global__ void __launch_bounds__(kBlockThreads) count_digits(const __grid_const
   }
 }
 
-// A warp for each digit.
+// Each warp scans one digit's counts.
 template <int = 0>
 __global__ void __launch_bounds__(kBlockThreads) scan_tiles(const __grid_constant__ Pass pass) {
   int64_t* counts = pass.counts + grid_warp() * pass.num_tiles;
@@ -105,16 +117,9 @@ __global__ void __launch_bounds__(kBlockThreads) place_entries(const __grid_cons
 
 }  // namespace radix
 
-// Returns the sorted list, which is `list` or lies in the workspace.
-inline KeyedList radix_sort(Runtime& runtime, const KeyedList& list, int64_t largest_key) {
-  const int64_t tile_size =
-      std::max(radix::kSmallestTile, ceil_div(list.size, radix::kMostTiles * kWarp) * kWarp);
-  const int64_t tiles = ceil_div(list.size, tile_size);
-  Workspace& workspace = runtime.workspace;
-  radix::Pass pass{list, KeyedList::take(workspace, list.size), 0, tile_size, tiles};
-  pass.counts = workspace.take<int64_t>(radix::kDigits * tiles);
-  // A lone tile's counts are the totals.
-  pass.totals = tiles > 1 ? workspace.take<int64_t>(radix::kDigits) : pass.counts;
+// Returns the sorted list, which is `pass.from` or `pass.to`.
+inline KeyedList radix_sort(Runtime& runtime, radix::Pass pass, int64_t largest_key) {
+  const int64_t tiles = pass.num_tiles;
   const int64_t blocks = ceil_div(tiles, kWarpsInBlock);
   for (; pass.shift < 64 && largest_key >> pass.shift != 0; pass.shift += radix::kBits) {
     launch(runtime, radix::count_digits<>, blocks, kBlockThreads, pass);

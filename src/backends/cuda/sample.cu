@@ -1,4 +1,4 @@
-// Sampling on a GPU: one launch, a row to a ThreadGroup, and no sort.
+// Sampling in one launch and without a sort. A ThreadGroup takes each row.
 #include "core/runtime.h"
 #include "rules/sample.h"
 
@@ -9,23 +9,25 @@
 namespace logitkit::cuda {
 namespace {
 
-// Logits that top_k's shortlist holds in shared memory.
+// With top_k, the logits that may be among the k largest are listed in shared memory, up to this
+// many, and the later passes read only that shortlist.
 constexpr int kShortlist = 1024;
 
 struct SampleArgs {
   SampleProblem problem;
-  float* copies;    // A row for each group, if the logits must be edited or narrowed.
-  uint32_t* marks;  // The same, if there are lists.
+  int64_t first_row;
+  float* copies;    // A row for each group, if the logits are edited, strided or float64.
+  uint32_t* marks;  // A row for each group, if edit_logits has lists of tokens to apply.
 };
 
 struct SampleMemory {
   GroupMemory group;
-  // What this block found for the shortlist, in the order of arrival.
+  // The tokens that this block found for the shortlist, in no particular order.
   int found[kShortlist];
   int count;
 };
 
-// The crew of math/sample.h.
+// A ThreadGroup, with the operations that rules/sample.h asks of the threads that share a row.
 struct WholeGroup {
   ThreadGroup group;
 
@@ -41,8 +43,8 @@ struct WholeGroup {
   static __device__ uint32_t take(uint32_t* word) { return atomicExch(word, 0U); }
 };
 
-// The first of the largest logits, NaN being the largest of all, and how many are like it if they
-// are NaN or +inf.
+// A row's largest logit and its first index, with NaN as the largest of all. `count` is how many
+// logits equal it, which the error for NaN or +inf reports.
 struct Peak {
   uint32_t key;
   int index;
@@ -91,7 +93,7 @@ __device__ Peak copy_allowed(const ThreadGroup& group, const SampleProblem& prob
   return peak;
 }
 
-// Every block of the group gets the whole of it, and needs the others no more.
+// Each block builds its own copy of the whole shortlist, and goes on without the other blocks.
 template <class T>
 struct Shortlist {
   alignas(kPackBytes) T logits[kShortlist];
@@ -116,7 +118,7 @@ struct Shortlist {
       });
     }
     group.sync();
-    // A warp copies each block's finds, so that the reads of other blocks overlap.
+    // Each block's tokens are copied by a different warp, so that the remote reads overlap.
     int count = 0;
 #pragma unroll
     for (int other = 0; other < kMostClusterBlocks; ++other) {
@@ -145,7 +147,8 @@ struct Shortlist {
   }
 };
 
-// What top_k and top_p keep of the logits whose keys lie in `range`.
+// The cut that top_k and top_p make among the logits whose order keys lie in `range`. `limits` says
+// whether top_k is below the size of the vocabulary.
 template <class T>
 __device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
                         const RowSettings& settings, const Weigher& weigher, KeyRange<float> range,
@@ -164,7 +167,7 @@ __device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
       [&](uint64_t total) { return nucleus_weight(settings.top_p, total); });
   const float logit = value_of_key<float>(found.key);
   const int64_t last = last_tie(group, row, found, weigher(logit));
-  // `found` knows only of the ties that top_k kept.
+  // `found` counted only the ties that top_k kept, so top_k's last index still applies.
   return {logit, logit == cut.logit && cut.last < last ? cut.last : last};
 }
 
@@ -222,7 +225,7 @@ __device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem
   return -1;
 }
 
-// With kCopies, T is float and the logits may have any type.
+// With kCopies the logits, of any type, are first copied to a row of floats, and T is float.
 template <class T, bool kCopies>
 __device__ void sample_row(const SampleArgs& args, int64_t index) {
   const SampleProblem& problem = args.problem;
@@ -235,7 +238,6 @@ __device__ void sample_row(const SampleArgs& args, int64_t index) {
     own = copy_allowed(group, problem, index, args.copies + scratch);
   } else {
     row.data = static_cast<const T*>(problem.logits.data) + problem.offset(kSampleLogits, index);
-    row.stride = problem.logits.stride;
     own = own_peak(group, row);
   }
   Peak peak = own.of_group(group);
@@ -273,11 +275,8 @@ __device__ void sample_row(const SampleArgs& args, int64_t index) {
 template <class T, bool kCopies>
 __global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
     sample_rows(const __grid_constant__ SampleArgs args) {
-  for (int64_t index = Cluster::index(); index < args.problem.rows.count;
-       index += Cluster::count()) {
-    sample_row<T, kCopies>(args, index);
-    Cluster::sync();  // Others may still be reading this block's shared memory.
-  }
+  sample_row<T, kCopies>(args, args.first_row + Cluster::index());
+  Cluster::sync();  // Other blocks may still be reading this block's shared memory.
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
@@ -290,26 +289,28 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void sample(Runtime& runtime, const SampleProblem& problem) {
-  const auto grid_of = [&](void (*kernel)(SampleArgs)) {
-    return grid_for_rows<SampleMemory>(runtime, kernel, problem.rows.count, problem.vocabulary);
-  };
-  const DType dtype = problem.logits.dtype;
-  SampleArgs args{problem, nullptr, nullptr};
-  if (problem.has_allowed || problem.has_lists() || dtype == DType::kFloat64) {
-    Grid grid = grid_of(sample_rows<float, true>);
-    grid.clusters = std::min(grid.clusters, kMostRowGroups);
-    args.copies = runtime.workspace.take<float>(grid.clusters * problem.vocabulary);
-    if (problem.has_lists()) {
-      args.marks = runtime.workspace.take<uint32_t>(grid.clusters * problem.vocabulary);
-    }
-    return launch(runtime, sample_rows<float, true>, grid, args);
-  }
-  visit_float(dtype, [&](auto type) {
-    if constexpr (!std::is_same_v<decltype(type), double>) {
-      const auto kernel = sample_rows<decltype(type), false>;
-      launch(runtime, kernel, grid_of(kernel), args);
-    }
+  const int64_t rows = problem.rows.count;
+  const bool copies = problem.has_allowed || problem.has_lists() || problem.logits.stride != 1 ||
+                      problem.logits.dtype == DType::kFloat64;
+  const auto kernel = visit_float(problem.logits.dtype, [&](auto type) {
+    using T = std::conditional_t<sizeof(type) == 2, decltype(type), float>;
+    return copies ? &sample_rows<float, true> : &sample_rows<T, false>;
   });
+  Grid grid = grid_for_rows<SampleMemory>(runtime, kernel, rows, problem.vocabulary);
+  SampleArgs args{problem};
+  if (copies) {
+    grid.clusters = std::min(grid.clusters, kMostRowGroups);
+    Scratch::lay_out(runtime.workspace, [&](Scratch& scratch) {
+      const int64_t elements = grid.clusters * problem.vocabulary;
+      args.copies = scratch.take<float>(elements);
+      if (problem.has_lists()) args.marks = scratch.take<uint32_t>(elements);
+    });
+  }
+  // The loop over the rows is here, because in the kernel it would make registers spill.
+  for (; args.first_row < rows; args.first_row += grid.clusters) {
+    grid.clusters = std::min(grid.clusters, rows - args.first_row);
+    launch(runtime, kernel, grid, args);
+  }
 }
 
 void write_logprobs(Runtime& runtime, const LogprobsProblem& problem) {

@@ -1,4 +1,4 @@
-// Running totals across a warp, for kernels that compact or sort.
+// Prefix sums across a warp, for kernels that compact or sort.
 #pragma once
 
 #include <cstdint>
@@ -7,29 +7,24 @@
 
 namespace logitkit::cuda {
 
-inline constexpr unsigned kWholeWarp = ~0U;
-inline constexpr int kWarpsInBlock = kBlockThreads / kWarp;
-
-__device__ inline int warp_lane() { return static_cast<int>(threadIdx.x) % kWarp; }
-__device__ inline int64_t grid_warp() { return grid_thread() / kWarp; }
-
 // How many of the lanes in `votes` come before this one.
 __device__ inline int votes_before(unsigned votes) {
   return __popc(votes & ((1U << warp_lane()) - 1));
 }
 
-// The sum over this lane and those before it. The whole warp calls it.
-__device__ inline int64_t warp_running_sum(int64_t value) {
+// The inclusive prefix sum over the lanes. The whole warp calls it.
+template <class Integer>
+__device__ Integer warp_running_sum(Integer value) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    const Integer earlier = __shfl_up_sync(kWholeWarp, value, distance);
     if (warp_lane() >= distance) value += earlier;
   }
   return value;
 }
 
-// A whole warp writes, for each count, `start` plus the sum of those before it, and returns `start`
-// plus their total. `before` may be `counts`.
+// An exclusive prefix sum by one warp: before[i] = start + sum(counts[0, i)). Returns `start` plus
+// the total. `before` may be `counts`.
 __device__ inline int64_t warp_scan(const int64_t* counts, int64_t size, int64_t start,
                                     int64_t* before) {
   // Each lane takes several neighbours, so that their loads overlap.

@@ -1,5 +1,6 @@
-// A ThreadGroup finds the largest elements of a row without sorting it. Every thread of the group
-// calls each function here.
+// Radix selection: a ThreadGroup finds the largest elements of a row without sorting it. A key is
+// an integer that orders as its value does (rules/order.h). Every thread of the group calls each
+// function that takes the group.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@
 
 namespace logitkit::cuda {
 
-// Enough for every GPU's multiprocessors, twice over. It bounds the groups' scratch memory.
+// Bounds the scratch memory of a grid. It is more than twice any GPU's number of multiprocessors.
 inline constexpr int64_t kMostRowGroups = 512;
 
 // Calls `visit(value, index)` for this lane's share of elements [begin, end), in order.
@@ -18,18 +19,24 @@ template <class T, class Visitor>
 __device__ void for_each_element(const Row<const T>& row, int64_t begin, int64_t end, int lane,
                                  int lanes, const Visitor& visit) {
   constexpr int kInFlight = 2;
+  constexpr int kPiece = 1 << 29;  // Indices within a piece fit in 32 bits.
   const int step = lanes * kPack<T>;
-  for (int64_t first = begin + lane * kPack<T>; first < end; first += kInFlight * step) {
-    Pack<T> packs[kInFlight];
-    load_packs(row, first, step, T{}, packs);
-    const auto left = static_cast<int>(end - first < INT32_MAX ? end - first : INT32_MAX);
+#pragma unroll 1
+  for (int64_t origin = begin; origin < end; origin += kPiece) {
+    const Window<const T> window = row.window(origin);
+    const auto length = static_cast<int>(end - origin < kPiece ? end - origin : kPiece);
+#pragma unroll 1
+    for (int first = lane * kPack<T>; first < length; first += kInFlight * step) {
+      Pack<T> packs[kInFlight];
+      load_packs(window, first, step, T{}, packs);
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      RealOf<T> values[kPack<T>];
-      widen_pack(packs[k], values);
+      for (int k = 0; k < kInFlight; ++k) {
+        RealOf<T> values[kPack<T>];
+        widen_pack(packs[k], values);
 #pragma unroll
-      for (int j = 0; j < kPack<T>; ++j) {
-        if (j < left - k * step) visit(values[j], first + (k * step + j));
+        for (int j = 0; j < kPack<T>; ++j) {
+          if (const int at = first + k * step + j; at < length) visit(values[j], origin + at);
+        }
       }
     }
   }
@@ -42,12 +49,12 @@ __device__ void for_each_element(const ThreadGroup& group, const Row<const T>& r
   for_each_element(row, 0, row.size, group.thread(), group.threads(), visit);
 }
 
-// The first index at which the running sum of `amount_of(value, index)` exceeds
-// `target_of(total)`. Each round gives every warp a part of the range, and keeps one part.
+// The first index at which the prefix sum of `amount_of(value, index)` exceeds `target_of(total)`.
+// In each round every warp sums one part of the range, and the part with the target goes on.
 template <class T, class AmountOf, class TargetOf>
 __device__ int64_t locate(ThreadGroup group, const Row<const T>& row, const AmountOf& amount_of,
                           const TargetOf& target_of) {
-  const Team warp = Team::of(kWarp);
+  const LaneGroup warp = LaneGroup::of(kWarp);
   int64_t begin = 0;
   int64_t end = row.size;
   uint64_t target = 0;
@@ -55,7 +62,7 @@ __device__ int64_t locate(ThreadGroup group, const Row<const T>& row, const Amou
     // A short range is quicker for each block to search by itself than to share.
     if (end - begin <= int64_t{kPack<T>} * blockDim.x) group = ThreadGroup::block();
     const int threads = group.threads();
-    // A block of one warp, or a short range, goes on with a part for each thread.
+    // With a single warp or a short range, each thread sums a part of its own.
     const bool by_warp = threads > kWarp && end - begin > int64_t{kPack<T>} * threads;
     const int lanes = by_warp ? kWarp : 1;
     const int64_t share = ceil_div(end - begin, threads / lanes);
@@ -75,12 +82,12 @@ __device__ int64_t locate(ThreadGroup group, const Row<const T>& row, const Amou
   return begin;
 }
 
-// Where a sum over the elements, from the largest down, reaches what was needed.
+// The key at which the sum of the amounts, from the largest element down, reaches a needed total.
 template <class Real>
 struct Threshold {
   OrderKey<Real> key;
-  uint64_t missing;  // What the elements with that key must still supply: at least 1.
-  uint64_t tied;     // What they have.
+  uint64_t missing;  // The part of that total that the elements with this key supply: at least 1.
+  uint64_t tied;     // The sum of their amounts.
 };
 
 // The keys [low, high] that a threshold is known to lie in.
@@ -90,9 +97,10 @@ struct KeyRange {
   OrderKey<Real> high;
 };
 
-// Narrows the range a histogram at a time. `for_each(visit)` calls `visit(value, index)` for this
-// thread's elements, and those outside the range do not count. `need_of(total)` is in [1, total].
-// With `slack`, it may stop at a lower key, if the elements in between amount to no more than that.
+// Narrows `range` with one histogram in each pass. `for_each(visit)` calls `visit(value, index)`
+// for this thread's elements, of which those outside the range do not count. `need_of(total)` is
+// the needed total, in [1, total]. If a bin's amounts sum to at most `slack`, the search stops
+// early and returns that bin's lowest key.
 template <class Real, class ForEach, class AmountOf, class NeedOf>
 __device__ Threshold<Real> find_threshold(const ThreadGroup& group, const ForEach& for_each,
                                           KeyRange<Real> range, const AmountOf& amount_of,
@@ -110,7 +118,7 @@ __device__ Threshold<Real> find_threshold(const ThreadGroup& group, const ForEac
     int shift = 0;
     while (window >> shift > last_bin) ++shift;
     const uint64_t in_own_bin = group.histogram([&](Histogram& histogram) {
-      uint64_t in_last_bin = 0;  // Summed apart, since every thread would queue for that bin.
+      uint64_t in_last_bin = 0;  // Kept in a register, since all threads would contend for it.
       for_each([&](Real value, int64_t index) {
         const Key depth = range.high - order_key(value);
         if (depth > width) return;
@@ -121,7 +129,7 @@ __device__ Threshold<Real> find_threshold(const ThreadGroup& group, const ForEac
           histogram.add(static_cast<unsigned>(depth >> shift), amount);
         }
       });
-      in_last_bin = Team::of(kWarp).sum(in_last_bin);
+      in_last_bin = LaneGroup::of(kWarp).sum(in_last_bin);
       if (threadIdx.x % kWarp == 0) histogram.add(last_bin, in_last_bin);
     });
     const Landing landing = ThreadGroup::block().landing(
@@ -147,8 +155,8 @@ __device__ Threshold<Real> kth_largest(const ThreadGroup& group, const ForEach& 
       [k](uint64_t total) { return total < static_cast<uint64_t>(k) ? total : k; }, slack);
 }
 
-// A floor for the keys of a row's k largest: about the k-th largest of the threads' own maxima.
-// With fewer maxima than that, it is the range's low end. A thread that has no element passes the
+// A lower bound on the keys of a row's k largest: about the k-th largest of the threads' own
+// maxima, or range.low if there are fewer than k threads. A thread that has no element passes the
 // key 0.
 template <class Real>
 __device__ OrderKey<Real> floor_of_largest(const ThreadGroup& group, OrderKey<Real> own_max,
@@ -161,7 +169,8 @@ __device__ OrderKey<Real> floor_of_largest(const ThreadGroup& group, OrderKey<Re
   return kth_largest<Real>(group, own, range, k, k / 8 + 2).key;
 }
 
-// The index of the last element with the threshold's key that is needed, if each supplies `each`.
+// Ties at a threshold are taken in order, and each has the amount `each`. Returns the index of the
+// last that is needed, or INT64_MAX if all are.
 template <class T, class Real = RealOf<T>>
 __device__ int64_t last_tie(const ThreadGroup& group, const Row<const T>& row,
                             const Threshold<Real>& found, uint64_t each) {

@@ -7,22 +7,23 @@
 #include <bit>
 #include <cstdint>
 
+#include "backends/cuda/block_reduce.cuh"
 #include "backends/cuda/cluster.cuh"
-#include "backends/cuda/team.cuh"
+#include "backends/cuda/scan.cuh"
 
 namespace logitkit::cuda {
 
 inline constexpr int kMostGroupBlockThreads = 512;
 
-// Where a target falls when the threads' amounts are laid end to end.
+// The result of a search in the prefix sums of the threads' amounts.
 struct Landing {
-  int thread;
-  uint64_t within;  // The target, less the amounts before that thread's.
-  uint64_t amount;  // That thread's.
+  int thread;       // The first whose inclusive prefix sum exceeds the target.
+  uint64_t within;  // The target, less the amounts of the threads before it.
+  uint64_t amount;  // That thread's own.
 };
 
-// A bin for each thread of a block. Its halves are apart because shared memory adds only 32 bits in
-// one instruction.
+// One 64-bit bin for each thread of a block. A bin is kept as two halves, because a 64-bit atomic
+// addition in shared memory compiles to a compare-and-swap loop.
 struct Histogram {
   unsigned low[kMostGroupBlockThreads];
   unsigned high[kMostGroupBlockThreads];
@@ -34,8 +35,8 @@ struct Histogram {
   __device__ void add(unsigned bin, uint64_t amount) {
     const auto part = static_cast<unsigned>(amount);
     const unsigned carry = atomicAdd(low + bin, part) > ~part ? 1 : 0;
-    const unsigned rest = static_cast<unsigned>(amount >> 32) + carry;
-    if (rest != 0) atomicAdd(high + bin, rest);
+    const unsigned upper = static_cast<unsigned>(amount >> 32) + carry;
+    if (upper != 0) atomicAdd(high + bin, upper);
   }
 };
 
@@ -44,22 +45,15 @@ struct GroupMemory {
   alignas(16) unsigned char posted[16];  // This block's part of a reduction.
   Landing landing;
   Histogram histogram;
-
-  template <class T>
-  __device__ T& posted_as() {
-    static_assert(sizeof(T) <= sizeof posted);
-    void* const bytes = posted;
-    return *static_cast<T*>(bytes);
-  }
 };
 
-// The grid for `rows` rows of `size` elements. A kernel loops over the rows that its grid does not
-// cover. `Memory` is its dynamic shared memory.
-template <class Memory, class Args>
+// The grid for up to 2^24 of `rows` rows of `size` elements, with a cluster for each. `Shared` is
+// the dynamic shared memory of the kernel.
+template <class Shared, class Args>
 Grid grid_for_rows(const Runtime& runtime, void (*kernel)(Args), int64_t rows, int64_t size) {
   // With a smaller share, a block spends longer at the cluster's barriers than it saves.
   constexpr int64_t kFewestBlockElements = 8192;
-  // A power of two, of whole warps.
+  // block_reduce needs the number of warps to be a power of two.
   const auto threads = static_cast<int>(std::bit_floor(
       static_cast<uint64_t>(std::clamp<int64_t>(size / 32, kWarp, kMostGroupBlockThreads))));
   int64_t blocks = size / kFewestBlockElements;
@@ -68,7 +62,7 @@ Grid grid_for_rows(const Runtime& runtime, void (*kernel)(Args), int64_t rows, i
     blocks = std::min({blocks, int64_t{limits.cluster_blocks}, limits.multiprocessors / rows});
   }
   return {std::min(rows, int64_t{1} << 24), static_cast<int>(std::max<int64_t>(blocks, 1)), threads,
-          sizeof(Memory)};
+          sizeof(Shared)};
 }
 
 struct ThreadGroup {
@@ -90,26 +84,26 @@ struct ThreadGroup {
     return blocks > 1 ? *Cluster::in_block(&own, other) : own;
   }
 
+  // Posts this block's `value`, and calls `visit(other, value)` with that of each other block.
+  template <class T, class Visitor>
+  __device__ void for_other_blocks(T value, const Visitor& visit) const {
+    static_assert(sizeof(T) <= sizeof(GroupMemory::posted));
+    T& posted = *static_cast<T*>(static_cast<void*>(memory().posted));
+    if (threadIdx.x == 0) posted = value;
+    sync();
+#pragma unroll
+    for (int other = 0; other < kMostClusterBlocks; ++other) {
+      if (other < blocks && other != rank) visit(other, in_block(posted, other));
+    }
+  }
+
   // Every thread gets the result. `combine` is associative and commutative.
   template <class T, class Combine>
   __device__ T reduce(const T& value, const Combine& combine) const {
-    __shared__ T of_warp[kWarp];
-    const Team warp = Team::of(kWarp);
-    const T own = warp.reduce(value, combine);
-    if (warp.lane == 0) of_warp[threadIdx.x / kWarp] = own;
-    __syncthreads();
-    const int warps = static_cast<int>(blockDim.x) / kWarp;
-    T all = Team::of(warps).reduce(of_warp[warp.lane % warps], combine);
-    if (blocks > 1) {
-      T& posted = memory().posted_as<T>();
-      if (threadIdx.x == 0) posted = all;
-      sync();
-#pragma unroll
-      for (int other = 0; other < kMostClusterBlocks; ++other) {
-        if (other < blocks && other != rank) all = combine(all, in_block(posted, other));
-      }
-    }
-    sync();  // Before a later call overwrites what was posted.
+    T all = block_reduce(value, combine);
+    if (blocks == 1) return all;
+    for_other_blocks(all, [&](int /*other*/, const T& theirs) { all = combine(all, theirs); });
+    sync();  // A later call overwrites what was posted.
     return all;
   }
 
@@ -118,18 +112,14 @@ struct ThreadGroup {
     return reduce(value, [](const T& a, const T& b) { return a + b; });
   }
 
-  // `target_of(total)` is below the total of the threads' amounts.
+  // Finds the thread at which the prefix sum of `amount` passes `target_of(total)`, which is below
+  // the total.
   template <class TargetOf>
   __device__ Landing landing(uint64_t amount, const TargetOf& target_of) const {
     __shared__ uint64_t of_warp[kWarp];
-    const int lane = static_cast<int>(threadIdx.x) % kWarp;
     const int warp = static_cast<int>(threadIdx.x) / kWarp;
-    unsigned long long running = amount;
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const unsigned long long earlier = __shfl_up_sync(~0U, running, distance);
-      if (lane >= distance) running += earlier;
-    }
-    if (lane == kWarp - 1) of_warp[warp] = running;
+    const uint64_t running = warp_running_sum(amount);
+    if (warp_lane() == kWarp - 1) of_warp[warp] = running;
     __syncthreads();
     uint64_t before = running - amount;
     uint64_t total = 0;
@@ -138,15 +128,10 @@ struct ThreadGroup {
       total += of_warp[other];
     }
     if (blocks > 1) {
-      auto& posted = memory().posted_as<uint64_t>();
-      if (threadIdx.x == 0) posted = total;
-      sync();
-#pragma unroll
-      for (int other = 0; other < kMostClusterBlocks; ++other) {
-        const uint64_t theirs = other < blocks && other != rank ? in_block(posted, other) : 0;
+      for_other_blocks(total, [&](int other, uint64_t theirs) {
         if (other < rank) before += theirs;
         total += theirs;
-      }
+      });
     }
     if (const uint64_t within = target_of(total) - before; within < amount) {
       for (int other = 0; other < blocks; ++other) {
@@ -157,8 +142,8 @@ struct ThreadGroup {
     return memory().landing;
   }
 
-  // Calls `fill(histogram)` on an empty one in each block. Thread i of every block then gets the
-  // group's total in bin i.
+  // Calls `fill(histogram)` on an empty histogram in each block. Thread i of every block then gets
+  // the sum of bin i over the group.
   template <class Fill>
   __device__ uint64_t histogram(const Fill& fill) const {
     Histogram& own = memory().histogram;
@@ -171,7 +156,7 @@ struct ThreadGroup {
     for (int other = 0; other < kMostClusterBlocks; ++other) {
       if (other < blocks) total += in_block(own, other)[threadIdx.x];
     }
-    if (blocks > 1) sync();  // Before a later call clears it.
+    if (blocks > 1) sync();  // A later call clears the histogram.
     return total;
   }
 };

@@ -1,9 +1,10 @@
-// topk on a GPU, a row to a ThreadGroup: it finds the k-th largest, gathers the k, and sorts only
-// those.
+// topk and its gradient. A ThreadGroup takes each row: it finds a threshold, gathers the elements
+// above it (the picks), and sorts only those.
 #include "core/runtime.h"
 #include "rules/topk.h"
 
 #include "backends/cuda/select.cuh"
+#include "backends/cuda/words.cuh"
 
 namespace logitkit::cuda {
 namespace {
@@ -13,11 +14,11 @@ constexpr int64_t kSharedPicks = 512;
 
 struct TopkArgs {
   TopkProblem problem;
-  int64_t slots;  // The power of two from k up.
+  int64_t slots;  // Room for picks: a power of two, and at least k.
   Ranked* picks;  // `slots` for each group, or null.
 };
 
-// A group uses that of its first block.
+// The picks and their counter are those of the first block of the group.
 struct TopkMemory {
   GroupMemory group;
   Ranked picks[kSharedPicks];
@@ -58,17 +59,17 @@ __device__ int64_t gather_picks(const ThreadGroup& group, const Row<const T>& ro
   KeyRange<Real> range{order_key(-infinity<Real>()),
                        group.reduce(own_max, [](Key a, Key b) { return a > b ? a : b; })};
   range.low = floor_of_largest<Real>(group, own_max, range, k);
-  // Most threads have nothing above the floor, and read no more.
+  // Most threads have no element above the lower bound, and need not read the row again.
   const auto for_each = [&](const auto& visit) {
     if (own_max >= range.low) for_each_element(group, row, visit);
   };
 
-  // Usually so few are above it that they can all be sorted.
+  // Usually all the elements above the bound fit. If not, a second round uses the exact k-th key.
   Threshold<Real> kth{range.low, 0, 0};
   int64_t last = INT64_MAX;
   for (;;) {
     const auto lowest = value_of_key<Real>(kth.key);
-    bool is_full = false;  // A thread stops there, so that the counter cannot wrap.
+    bool is_full = false;  // The thread then stops counting, so that the counter cannot wrap.
     for_each([&](Real value, int64_t index) {
       if (value < lowest || is_full) return;
       const Key key = order_key(value);
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
     rank_rows(const __grid_constant__ TopkArgs args) {
   const TopkProblem& problem = args.problem;
   const ThreadGroup group = ThreadGroup::cluster();
-  group.sync();  // The first block has started.
+  group.sync();  // The first block must have started before its shared memory is used.
   TopkMemory& memory = group.in_block(*dynamic_shared<TopkMemory>(), 0);
   Ranked* picks = args.picks != nullptr ? args.picks + Cluster::index() * args.slots : memory.picks;
   for (int64_t index = Cluster::index(); index < problem.rows.count; index += Cluster::count()) {
@@ -111,13 +112,6 @@ __global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
       }
     }
     group.sync();
-  }
-}
-
-__global__ void __launch_bounds__(kBlockThreads)
-    clear_grad(const __grid_constant__ TopkBackwardProblem problem) {
-  for (int64_t i = grid_thread(); i < problem.whole_grad.count; i += grid_threads()) {
-    store_float(problem.grad.data, problem.grad.dtype, offset_of(problem.whole_grad, 0, i), 0.0F);
   }
 }
 
@@ -148,12 +142,7 @@ void topk(Runtime& runtime, const TopkProblem& problem) {
 }
 
 void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem) {
-  const Layout<1>& whole = problem.whole_grad;
-  if (whole.count > 0 && whole.rank == 1 && whole.inner_stride(0) == 1) {
-    zero_bytes(runtime, problem.grad.data, whole.count * dtype_size(problem.grad.dtype));
-  } else {
-    launch(runtime, clear_grad, blocks_for(whole.count), kBlockThreads, problem);
-  }
+  clear_tensor(runtime, problem.grad.data, problem.grad.dtype, problem.whole_grad);
   launch(runtime, scatter_picks, blocks_for(problem.picks.count), kBlockThreads, problem);
 }
 

@@ -1,3 +1,4 @@
+// Merges the statistics that the shards of a vocabulary saved in cross_entropy.cu.
 #include "core/runtime.h"
 #include "rules/vocab_parallel.h"
 

@@ -1,15 +1,13 @@
 // Elements as machine words, for kernels that only move them.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <cstdint>
 
-#include "core/layout.h"
+#include "backends/cuda/launch.cuh"
 
 namespace logitkit::cuda {
 
-// The widest access, up to 128 bits, that every address and step it has seen is a multiple of.
+// Finds the widest access, up to 16 bytes, that divides every address and stride that it is shown.
 class Alignment {
  public:
   Alignment& see(int64_t bytes) {
@@ -79,6 +77,33 @@ __device__ Word repeated_byte(uint8_t byte) {
   } else {
     return static_cast<Word>(uint64_t{four} << 32 | four);
   }
+}
+
+struct ClearArgs {
+  Layout<1> layout;
+  char* data;
+};
+
+template <class Word>
+__global__ void __launch_bounds__(kBlockThreads)
+    clear_words(const __grid_constant__ ClearArgs args) {
+  for (int64_t i = grid_thread(); i < args.layout.count; i += grid_threads()) {
+    store_word(args.data + offset_of(args.layout, 0, i) * int64_t{sizeof(Word)}, Word{});
+  }
+}
+
+// Sets every element of a tensor to zero. It is a template so that only its callers compile it.
+template <class Void>
+void clear_tensor(Runtime& runtime, const Memory<Void>& data, DType dtype,
+                  const Layout<1>& layout) {
+  if (layout.count == 0) return;
+  if (layout.rank == 1 && layout.inner_stride(0) == 1) {
+    return zero_bytes(runtime, data, layout.count * dtype_size(dtype));
+  }
+  visit_word(dtype_size(dtype), [&](auto word) {
+    launch(runtime, clear_words<decltype(word)>, blocks_for(layout.count), kBlockThreads,
+           {layout, static_cast<char*>(data)});
+  });
 }
 
 }  // namespace logitkit::cuda
