@@ -30,6 +30,10 @@ target_compile_options(logitkit_tests PRIVATE -O0)
 set_source_files_properties(stress/operand.cpp PROPERTIES COMPILE_OPTIONS -O1)
 # Lets stress/allocation_test.cpp make operator new fail.
 target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_Znwm)
+if(logitkit_cuda_mode STREQUAL "STANDIN")
+  # Lets cuda_standin/workspace_test.cpp count the calls of Workspace::reserve_bytes.
+  target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_ZN8logitkit9Workspace13reserve_bytesEm)
+endif()
 
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   set_source_files_properties(cpp/context_test.cpp PROPERTIES COMPILE_DEFINITIONS LOGITKIT_EMULATED)

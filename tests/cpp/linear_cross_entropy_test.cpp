@@ -154,6 +154,24 @@ TEST_P(FusedHead, ScalesLogitsWhoseDifferenceWouldOverflow) {
   EXPECT_TRUE(all_close(result.weight_grad, {0.25, -0.25}));
 }
 
+TEST_P(FusedHead, OnlyTheFirstOfEqualLargestLogitsIsCorrect) {
+  Tensor loss = empty({});
+  Tensor counted = empty({}, DType::kInt64);
+  Tensor correct = empty({}, DType::kInt64);
+  Tensor entropy = empty({});
+  // The ties are next to each other, in one span, and in different spans.
+  for (const int64_t second : {2101, 2300, 4999}) {
+    Values column(5000, -1);
+    column[3] = 1;
+    column[2100] = column[second] = 2;
+    for (const int64_t id : {int64_t{3}, int64_t{2100}, second}) {
+      linear_cross_entropy(context(), floats({1}, {1, 1}), floats(column, {5000, 1}),
+                           ids({id}, {1}), loss, {}, linear, TokenStats{counted, correct, entropy});
+      EXPECT_EQ(correct.integers(), Ids{id == 2100 ? 1 : 0}) << second << " " << id;
+    }
+  }
+}
+
 TEST_P(FusedHead, ASubnormalDifferenceDecidesTheCorrectClass) {
   Tensor loss = empty({});
   Tensor counted = empty({}, DType::kInt64);

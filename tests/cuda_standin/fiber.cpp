@@ -4,7 +4,7 @@
 
 #include <new>
 
-// AddressSanitizer must be told of each change of stack. Without it these are null.
+// AddressSanitizer must be told of each change of stack. In other builds these functions are null.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" {
 __attribute__((weak)) void __sanitizer_start_switch_fiber(void**, const void*, size_t);
@@ -13,7 +13,7 @@ __attribute__((weak)) void __sanitizer_finish_switch_fiber(void*, const void**, 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 #ifdef __x86_64__
-// swapcontext makes a system call, and a shuffle takes 64 switches.
+// Written in assembly, because swapcontext makes a system call and a shuffle takes 64 switches.
 extern "C" void standin_switch_stack(void** from, void* to);
 asm(R"(
   .pushsection .text

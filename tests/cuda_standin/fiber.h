@@ -1,4 +1,5 @@
-// A thread of a block is a fiber: a stack of its own, on the host thread that runs the block.
+// Each CUDA thread is a fiber: a coroutine with its own stack, on the host thread that runs the
+// grid.
 #pragma once
 
 #include <ucontext.h>

@@ -1,7 +1,7 @@
-// A lane runs until it must wait, and a warp until all its lanes must, so a missing barrier lets
-// one thread get as far ahead as it can. Blocks, warps and lanes change direction from turn to
-// turn, so a kernel that relies on any one order fails. Likewise a block of a cluster runs until it
-// ends or meets the cluster's barrier.
+// The schedule is chosen to expose races. A lane runs until it must wait, a warp until all its
+// lanes must, and a block until it ends or meets its cluster's barrier. So a missing barrier lets
+// one thread get as far ahead as it can. The order of blocks, warps and lanes keeps reversing, so a
+// kernel that relies on any one order fails.
 #include "grid.h"
 
 #include <algorithm>
@@ -25,7 +25,7 @@ namespace {
 
 constexpr unsigned kLanes = 32;
 
-// Each mask has a bit for each lane.
+// The first four fields are the sets of lanes that are in each state, with a bit for each lane.
 struct Warp {
   unsigned ready;
   unsigned exchanging;
@@ -53,7 +53,7 @@ struct Cluster {
 
 Cluster cluster;
 
-// Never destroyed: fibers stay suspended between grids.
+// The fibers are never destroyed, because they stay suspended between grids.
 std::deque<Fiber>& fibers() {
   static auto* const all = new std::deque<Fiber>;
   return *all;
@@ -73,7 +73,7 @@ void complete_exchange(Warp& warp, unsigned mask) {
   unsigned ballot = 0;
   for (unsigned left = mask; left != 0; left &= left - 1) {
     const int i = std::countr_zero(left);
-    if (warp.lanes[i].mask != mask) return;  // That lane is in another team's exchange.
+    if (warp.lanes[i].mask != mask) return;  // That lane waits in a different exchange.
     ballot |= static_cast<unsigned>(warp.lanes[i].posted != 0) << i;
   }
   for (unsigned left = mask; left != 0; left &= left - 1) {
@@ -101,7 +101,7 @@ void start_block(Block& block, size_t shared_bytes) {
     warp.exchanging = warp.at_barrier = warp.at_cluster_barrier = 0;
     left -= kLanes;
   }
-  // Of the exact size, so that ASan finds an access past it, and full of NaN.
+  // The size is exact, so that ASan finds an access past the end. Unwritten floats read as NaN.
   block.shared.reset(shared_bytes > 0 ? std::malloc(shared_bytes) : nullptr);
   if (block.shared) std::memset(block.shared.get(), 0xFF, shared_bytes);
 }

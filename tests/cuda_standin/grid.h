@@ -15,7 +15,7 @@ struct Geometry {
   size_t shared_bytes;
 };
 
-// Returns what went wrong, or nothing. One grid runs at a time.
+// Returns an error message, which is empty on success. Only one grid may run at a time.
 std::string run_grid(const Geometry& geometry, const std::function<void()>& thread);
 
 }  // namespace standin

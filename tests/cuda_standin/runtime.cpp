@@ -26,7 +26,7 @@ struct CUstream_st {
 namespace {
 
 constexpr size_t kAllocationAlignment = 256;
-// From here on memory is a sparse mapping, so that a test can place rows far apart.
+// An allocation of this size or more is a sparse mapping, so that a test can place rows far apart.
 constexpr size_t kSparseBytes = size_t{1} << 30;
 
 std::recursive_mutex mutex;
@@ -141,7 +141,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
     return cudaSuccess;
   }
   if (posix_memalign(memory, kAllocationAlignment, bytes) != 0) return cudaErrorMemoryAllocation;
-  std::memset(*memory, 0xFF, bytes);  // NaN, for a kernel that reads what nothing wrote.
+  std::memset(*memory, 0xFF, bytes);  // A float that was never written reads as NaN.
   return cudaSuccess;
 }
 
@@ -165,7 +165,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   if (bytes == 0) return cudaSuccess;
   const std::lock_guard lock(mutex);
-  // CUDA stages pageable memory before it returns, but a graph reads it at each launch.
+  // CUDA copies pageable memory to a staging buffer before it returns. A captured copy instead
+  // reads the source again at each launch of the graph.
   if (kind == cudaMemcpyHostToDevice && resolve(stream).capture == nullptr) {
     const std::string staged(static_cast<const char*>(from), bytes);
     return enqueue(stream, [=] { std::memcpy(to, staged.data(), bytes); });

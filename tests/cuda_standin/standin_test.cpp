@@ -1,4 +1,4 @@
-// The stand-in is only worth having if it catches what goes wrong in kernels.
+// Checks that the stand-in catches typical mistakes in kernels, and runs it as different GPUs.
 #include "backends/cuda/cluster.cuh"
 #include "support/backend.h"
 #include "support/random.h"

@@ -13,8 +13,9 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-// A block runs alone until it ends or meets its cluster's barrier, so all blocks can use one
-// variable. It keeps the last block's contents. Only dynamic shared memory is each block's own.
+// All blocks share one static variable. That works because a block runs alone until it ends or
+// meets its cluster's barrier. The variable starts with what the previous block left in it. Only
+// dynamic shared memory is private to a block.
 #define __shared__ static
 
 struct dim3 {
@@ -42,7 +43,7 @@ void block_barrier();
 void cluster_barrier();
 extern unsigned cluster_blocks;
 uint4* dynamic_shared();
-// The place in block `rank`'s dynamic shared memory that `own` is in this block's.
+// Maps an address in this block's dynamic shared memory to the same offset in block `rank`'s.
 void* in_block(const void* own, unsigned rank);
 
 inline unsigned lane() { return threadIdx.x % 32; }
@@ -74,7 +75,7 @@ inline void __threadfence() {}
 
 inline unsigned __clusterSizeInBlocks() { return standin::cluster_blocks; }
 inline unsigned __clusterRelativeBlockRank() { return blockIdx.x % standin::cluster_blocks; }
-// Here a wait lasts until all threads wait, which is later than until all have arrived.
+// Arriving does nothing here: a wait lasts until all threads wait, and so until all have arrived.
 inline void __cluster_barrier_arrive() {}
 inline void __cluster_barrier_arrive_relaxed() {}
 inline void __cluster_barrier_wait() { standin::cluster_barrier(); }
@@ -127,6 +128,6 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((uint64_t{high} << 32 | low) >> (shift & 31));
 }
 
-// The cache hint changes nothing here. A template would drop uint4's attributes.
+// The cache hint has no effect here. This is not a template, which would drop uint4's attributes.
 inline void __stcs(uint4* address, uint4 value) { *address = value; }
 // NOLINTEND
