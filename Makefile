@@ -2,7 +2,7 @@
 .PHONY: help run test test-cpp test-python test-rust test-sanitizers test-release test-packages \
 	test-tsan test-architectures test-large test-portable test-aarch64 test-clang test-highway \
 	test-oldest-torch record-release build lint bench perplexity extension gpu-deps gpu-check \
-	crate-library interface-tools tools clean
+	cuda-estimates crate-library interface-tools tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -143,6 +143,12 @@ extension: tools .venv/installed ## Build only the Python package, for PYTHONPAT
 	@scripts/need.sh libgtest-dev libgmock-dev
 	$(call preset,release,logitkit_python,$(one_architecture))
 
+cuda-estimates: tools $(NVCC) .venv/cuda-tools ## Estimate the hot kernels from their machine code
+	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev c++filt=binutils
+	$(call preset,release,logitkit_objects,$(with_cuda) -DCMAKE_CUDA_ARCHITECTURES=90-real) >&2
+	@PATH="$(CURDIR)/.venv/cuda-tools/nvidia/cu13/bin:$$PATH" \
+		.venv/bin/python scripts/cuda_estimates.py build/release
+
 gpu-deps: .venv/installed ## Prepare gpu-deps/ for an offline gpu-check
 	@scripts/need.sh libhwy-dev googletest
 	scripts/gpu-deps.sh
@@ -173,6 +179,10 @@ $(PYPI_NVCC): | .venv/installed
 	.venv/bin/pip install --quiet --upgrade --no-warn-conflicts --target .venv/cuda \
 		'cuda-toolkit[nvcc,cudart,cublas,cccl]==13.0.3'
 	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
+
+.venv/cuda-tools: | .venv/installed
+	.venv/bin/pip install --quiet --no-deps --target $@ \
+		nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
 
 clean: ## Remove what was built
 	rm -rf build gpu-deps python/logitkit/_native.*

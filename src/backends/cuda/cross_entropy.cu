@@ -44,7 +44,8 @@ struct Target {
 };
 
 // The first three are compiled for the losses of language models: long rows of stride 1 with class
-// targets, and the same smoothing on every class. They keep four packs in flight in 64 registers.
+// targets, and the same smoothing on every class. They keep several packs in flight in 64
+// registers.
 enum class Variant : uint8_t { kPlain, kSmoothed, kCapped, kGeneral };
 
 template <class T, Variant kVariant>

@@ -37,6 +37,8 @@ __device__ inline float fast_reciprocal(float x) {
 #endif
 }
 
+__device__ inline double fast_reciprocal(double x) { return 1 / x; }
+
 // What a kernel knows of the softcap when it is compiled.
 enum class Cap : uint8_t { kNone, kNotSteep, kUnknown };
 
@@ -80,28 +82,21 @@ struct PackCap {
 
   template <int kCount>
   __device__ void cap(Real (&x)[kCount], Real (&derivatives)[kCount]) const {
-    if constexpr (sizeof(T) > 2) {
-      cap_by_library(x, derivatives);
-    } else if (kCap == Cap::kUnknown && is_steep()) {
-      cap_by_library(x, derivatives);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kCount; ++j) {
-        const float e = fast_exp2(std::abs(x[j]) * (map.cap_rate * (-2 * kLog2E<float>)));
-        const float sigmoid = fast_reciprocal(1 + e);
-        const bool bypasses = std::isinf(x[j]);
-        derivatives[j] = bypasses ? 1 : (4 * e) * (sigmoid * sigmoid);
-        x[j] = bypasses ? x[j] : std::copysign(2 * sigmoid - 1, x[j]);
-      }
-    }
-  }
-
-  template <int kCount>
-  __device__ void cap_by_library(Real (&x)[kCount], Real (&derivatives)[kCount]) const {
+    Real short_tanh[kCount];
 #pragma unroll
     for (int j = 0; j < kCount; ++j) {
-      derivatives[j] = map.cap_derivative(x[j]);
-      x[j] = map.capped_logit(x[j]);
+      const Real e = fast_exp2(std::abs(x[j]) * (map.cap_rate * (-2 * kLog2E<Real>)));
+      const Real sigmoid = fast_reciprocal(1 + e);
+      const bool bypasses = std::isinf(x[j]);
+      derivatives[j] = bypasses ? 1 : (4 * e) * (sigmoid * sigmoid);
+      short_tanh[j] = bypasses ? x[j] : std::copysign(2 * sigmoid - 1, x[j]);
+    }
+    if (sizeof(T) == 2 && (kCap == Cap::kNotSteep || !is_steep())) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) x[j] = short_tanh[j];
+    } else {
+#pragma unroll
+      for (Real& value : x) value = map.capped_logit(value);
     }
   }
 };

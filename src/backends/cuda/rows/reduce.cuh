@@ -82,6 +82,10 @@ struct RowArgs {
 
 // ---- The steps. `inputs(i)` is a Row or a StagedRow. ----
 
+// The packs in flight in a kernel that also writes, whose output needs registers and bandwidth.
+template <class Op>
+inline constexpr int kHalfBatch = (Op::kPacksInFlight + 1) / 2;
+
 // Calls `visit(values, place)` for this lane's packs of a span.
 template <class Op, int kBatch, class Inputs, class Visitor>
 __device__ void for_each_pack(const Inputs& inputs, const Span& span, const LaneGroup& lanes,
@@ -122,7 +126,7 @@ __device__ typename Op::Stats scan_span(const Op& op, const Inputs& inputs, cons
   return merge_lanes(op, lanes, stats);
 }
 
-template <int kBatch, class Op, class Inputs>
+template <class Op, class Inputs>
 __device__ void write_span(const Op& op, const Inputs& inputs, const Spans& spans, int64_t index,
                            const LaneGroup& lanes, const typename Op::Factors& factors) {
   using T = typename Op::Element;
@@ -137,10 +141,11 @@ __device__ void write_span(const Op& op, const Inputs& inputs, const Spans& span
     }
     return;
   }
-  for_each_pack<Op, kBatch>(inputs, span, lanes, [&](typename Op::Values& values, PackPlace place) {
-    op.elements(factors, values, place);
-    store_pack(out, place.offset, narrow_pack<T>(values[0]));
-  });
+  for_each_pack<Op, kHalfBatch<Op>>(inputs, span, lanes,
+                                    [&](typename Op::Values& values, PackPlace place) {
+                                      op.elements(factors, values, place);
+                                      store_pack(out, place.offset, narrow_pack<T>(values[0]));
+                                    });
 }
 
 // ---- The kernels ----
@@ -149,10 +154,6 @@ template <class Op>
 __device__ auto inputs_of(const Op& op) {
   return [&op](int i) { return op.input(i); };
 }
-
-// The packs in flight in the kernels that do all the steps, and so need more registers for state.
-template <class Op>
-inline constexpr int kHalfBatch = (Op::kPacksInFlight + 1) / 2;
 
 // The grids cover all items, because the state of a grid-stride loop would cost registers.
 template <class Op>
@@ -173,7 +174,7 @@ __global__ void __launch_bounds__(kBlockThreads, Op::kResidentBlocks)
   const auto factors = op.finish(stats, lanes, lanes.lane == 0);
   if (!args.writes) return;
   lanes.sync();  // In place, every lane must have read before any writes.
-  write_span<kHalfBatch<Op>>(op, inputs_of(op), args.spans, 0, lanes, factors);
+  write_span(op, inputs_of(op), args.spans, 0, lanes, factors);
 }
 
 // A warp takes a span. A block's shared memory holds its spans, and then the statistics of all the
@@ -211,7 +212,7 @@ __global__ void __launch_bounds__(kBlockThreads* Op::kResidentBlocks, 1)
   // Each warp finishes the row for itself, which is cheaper than another barrier.
   const auto factors =
       op.finish(merge_spans(op, warp, parts, args.spans.count, 1), warp, Cluster::thread() == 0);
-  write_span<kHalfBatch<Op>>(op, staged, args.spans, span, warp, factors);
+  write_span(op, staged, args.spans, span, warp, factors);
 }
 
 template <class Op>
@@ -252,7 +253,7 @@ __global__ void __launch_bounds__(kBlockThreads, Op::kResidentBlocks)
   if (item >= spans.items()) return;
   const auto factors = args.factors[spans.row(item)];
   const Op op(args.op, spans.row(item));
-  write_span<Op::kPacksInFlight>(op, inputs_of(op), spans, spans.index(item), lanes, factors);
+  write_span(op, inputs_of(op), spans, spans.index(item), lanes, factors);
 }
 
 // ---- The host's side ----
