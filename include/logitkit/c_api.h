@@ -128,6 +128,20 @@ typedef struct lk_view {
   lk_device device;
 } lk_view;
 
+/* A call can allocate an output once it knows the shape. Give the view the rank LK_TO_ALLOCATE, the
+ * output's dtype and device, and as `data` a pointer to an lk_output_allocator. Its `shape` is
+ * NULL, except that for the sampler's `top_ids` it points to the number of tokens a row. A reduced
+ * axis is dropped. The `grad` of topk_backward and of the lookups cannot be allocated, because it
+ * is what tells the call the input's shape. */
+enum { LK_TO_ALLOCATE = -2 };
+
+typedef struct lk_output_allocator {
+  /* Returns dense row-major memory, which the caller owns even if the call then fails. NULL makes
+   * the call return LK_OUT_OF_MEMORY, unless the shape has no elements. */
+  void* (*allocate)(void* user_data, int32_t rank, const int64_t* shape);
+  void* user_data;
+} lk_output_allocator;
+
 /* A shape or a position that a call returns. */
 typedef struct lk_dims {
   int32_t rank;

@@ -1,6 +1,7 @@
 #include "c_api/entry.h"
 #include "core/device_types.h"
 
+#include <new>
 #include <span>
 #include <type_traits>
 
@@ -15,6 +16,13 @@ constexpr size_t kLargestStruct = 1024;
 bool is_dtype(lk_dtype dtype) { return dtype >= LK_BOOL && dtype <= LK_FLOAT8; }
 
 }  // namespace
+
+// The view has the caller's dtype, so that the operator refuses a wrong one as it would any other.
+View AllocatedOutput::allocate(DType /*dtype*/, const Dims& shape, const Dims& /*strides*/) {
+  void* data = allocator_.allocate(allocator_.user_data, shape.size(), shape.begin());
+  if (data == nullptr && std::count(shape.begin(), shape.end(), 0) == 0) throw std::bad_alloc();
+  return {data, dtype_, shape, contiguous_strides(shape), device_};
+}
 
 template <class CView>
 auto Entry::convert(const char* name, const CView& given) const {
@@ -38,7 +46,13 @@ ConstView Entry::view(const char* name, const lk_const_view* given) const {
 }
 
 View Entry::view(const char* name, const lk_view* given) const {
-  return convert(name, required(name, given));
+  if (required(name, given).rank != LK_TO_ALLOCATE) return convert(name, *given);
+  const auto* allocator = static_cast<const lk_output_allocator*>(given->data);
+  if (allocator == nullptr || allocator->allocate == nullptr) {
+    fail(name, {}, "has the rank LK_TO_ALLOCATE, but its data is no lk_output_allocator.");
+  }
+  return allocated_.emplace_front(*allocator, dtype(name, given->dtype), device(given->device))
+      .placeholder(given->shape != nullptr ? Dims{*given->shape} : Dims{});
 }
 
 std::optional<ConstView> Entry::optional_view(const char* name, const lk_const_view* given) const {

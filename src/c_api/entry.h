@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <forward_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include "logitkit/context.h"
 #include "logitkit/cross_entropy.h"
 #include "logitkit/error.h"
+#include "ops/output.h"
 
 struct lk_context {  // NOLINT(readability-identifier-naming)
   logitkit::Context context;
@@ -21,6 +23,20 @@ namespace logitkit::c_api {
 
 // Inside a handler: records the exception for lk_last_error, and returns its status.
 lk_status record_exception(const char* op) noexcept;
+
+// An output that the caller's lk_output_allocator provides.
+class AllocatedOutput final : public PendingOutput {
+ public:
+  AllocatedOutput(const lk_output_allocator& allocator, DType dtype, Device device)
+      : allocator_(allocator), dtype_(dtype), device_(device) {}
+
+  View allocate(DType dtype, const Dims& shape, const Dims& strides) override;
+
+ private:
+  lk_output_allocator allocator_;
+  DType dtype_;
+  Device device_;
+};
 
 class Entry {
  public:
@@ -73,6 +89,7 @@ class Entry {
   void read_sized(const char* name, const void* given, void* known, size_t known_size) const;
 
   const char* op_;
+  mutable std::forward_list<AllocatedOutput> allocated_;
 };
 
 // The body of every function that returns a status. `op` is its name without the prefix.

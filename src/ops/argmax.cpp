@@ -17,44 +17,46 @@ struct Request {
   const char* indices_name() const { return search == Search::kCountNaN ? "counts" : "indices"; }
 };
 
-void plan_whole(const Call& call, const Request& request, ArgmaxProblem& problem) {
-  Dims ones;
-  while (request.indices.rank() > 0 && ones.size() < request.input.rank()) ones.push_back(1);
-  check_tensor(call, request.indices_name(), request.indices, DType::kInt64, ones);
+void plan_whole(const Call& call, Request& request, ArgmaxProblem& problem) {
+  request.indices = fully_reduced_output(call, request.indices_name(), request.indices,
+                                         DType::kInt64, request.input);
   problem.rows = fold_layout<ArgmaxProblem::kOperands>({}, {});
   problem.along = fold_layout<1>(request.input.shape, {request.input.strides});
   problem.axis_is_inner = true;
 }
 
-void plan_axis(const Call& call, const Request& request, int dim, ArgmaxProblem& problem) {
+void plan_axis(const Call& call, Request& request, int dim, ArgmaxProblem& problem) {
   const int axis = call.check_axis("input", request.input, dim);
   const ConstView input = with_an_axis(request.input);
-  const Dims indices = check_reduced(call, request.indices_name(), request.indices, DType::kInt64,
-                                     input.shape, axis);
-  const Dims values = request.values ? check_reduced(call, "values", *request.values, input.dtype,
-                                                     input.shape, axis)
-                                     : Dims{};
+  request.indices = reduced_output(call, request.indices_name(), request.indices, DType::kInt64,
+                                   request.input, axis);
+  if (request.values) {
+    request.values =
+        reduced_output(call, "values", *request.values, input.dtype, request.input, axis);
+    problem.values = memory_of(*request.values);
+  }
   problem.rows = fold_layout<ArgmaxProblem::kOperands>(
-      without_axis(input.shape, axis), {without_axis(input.strides, axis), values, indices});
+      without_axis(input.shape, axis),
+      {without_axis(input.strides, axis),
+       request.values ? strides_of_rows(*request.values, input, axis) : Dims{},
+       strides_of_rows(request.indices, input, axis)});
   problem.along = fold_layout<1>({input.shape[axis]}, {Dims{input.strides[axis]}});
   problem.axis_is_inner = is_inner_axis(input, axis) || problem.rows.count == 1;
 }
 
-void search(Context& context, const char* op, const Request& request) {
+void search(Context& context, const char* op, Request request) {
   const Call call(context, op);
   const ConstView& input = request.input;
   call.check_view("input", input);
   call.check_float("input", input);
-  ArgmaxProblem problem{.search = request.search,
-                        .dtype = input.dtype,
-                        .input = memory_of(input),
-                        .values = request.values ? memory_of(*request.values) : nullptr,
-                        .indices = memory_of(request.indices).as<int64_t>()};
+  ArgmaxProblem problem{
+      .search = request.search, .dtype = input.dtype, .input = memory_of(input), .values = nullptr};
   if (request.dim) {
     plan_axis(call, request, *request.dim, problem);
   } else {
     plan_whole(call, request, problem);
   }
+  problem.indices = memory_of(request.indices).as<int64_t>();
   if (problem.along.count == 0 && request.search != Search::kCountNaN) {
     call.fail("input", text(input.shape),
               text("input has shape ", input.shape, ", so ",

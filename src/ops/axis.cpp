@@ -3,22 +3,44 @@
 #include <algorithm>
 #include <cstdlib>
 
-namespace logitkit {
+#include "ops/output.h"
 
-void check_tensor(const Call& call, const char* name, const ConstView& view, DType dtype,
-                  const Dims& shape) {
-  call.check_view(name, view);
-  call.check_dtype(name, view, dtype);
-  call.check_shape(name, view, shape);
+namespace logitkit {
+namespace {
+
+Dims reduced_shape(Dims shape, int axis, bool keeps_axis) {
+  if (!keeps_axis) return without_axis(shape, axis);
+  shape[axis] = 1;
+  return shape;
 }
 
-Dims check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
+}  // namespace
+
+void check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
                    const Dims& shape, int axis) {
-  const bool keeps_axis = view.rank() == shape.size();
-  Dims kept = shape;
-  kept[axis] = 1;
-  check_tensor(call, name, view, dtype, keeps_axis ? kept : without_axis(shape, axis));
-  return keeps_axis ? without_axis(view.strides, axis) : view.strides;
+  call.check_tensor(name, view, dtype, reduced_shape(shape, axis, view.rank() == shape.size()));
+}
+
+View reduced_output(const Call& call, const char* name, const View& given, DType dtype,
+                    const ConstView& input, int axis) {
+  const Dims shape = with_an_axis(input).shape;
+  const PendingOutput* pending = PendingOutput::behind(given);
+  const bool keeps_axis =
+      pending != nullptr ? pending->keeps_axes && input.rank() > 0 : given.rank() == shape.size();
+  return call.output(name, given, dtype, reduced_shape(shape, axis, keeps_axis));
+}
+
+View fully_reduced_output(const Call& call, const char* name, const View& given, DType dtype,
+                          const ConstView& input) {
+  const PendingOutput* pending = PendingOutput::behind(given);
+  const bool keeps_axes = pending != nullptr ? pending->keeps_axes : given.rank() > 0;
+  Dims ones;
+  while (keeps_axes && ones.size() < input.rank()) ones.push_back(1);
+  return call.output(name, given, dtype, ones);
+}
+
+Dims strides_of_rows(const ConstView& reduced, const ConstView& input, int axis) {
+  return reduced.rank() >= input.rank() ? without_axis(reduced.strides, axis) : reduced.strides;
 }
 
 bool is_inner_axis(const ConstView& view, int axis) {

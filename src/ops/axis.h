@@ -24,14 +24,21 @@ AxisTensor<T> along_axis_as(const View& view, int axis) {
   return {memory_of(view).as<T>(), view.dtype, view.strides[axis]};
 }
 
-// Calls check_view, check_dtype and check_shape.
-void check_tensor(const Call& call, const char* name, const ConstView& view, DType dtype,
-                  const Dims& shape);
-
-// Checks a tensor that has `shape` without `axis`, or with it at size 1. Returns its strides
-// without that axis.
-Dims check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
+// Checks a tensor that has `shape` without `axis`, or with it at size 1.
+void check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
                    const Dims& shape, int axis);
+
+// Call::output for the result of reducing `axis` of `input`. It lacks that axis or has it at
+// size 1.
+View reduced_output(const Call& call, const char* name, const View& given, DType dtype,
+                    const ConstView& input, int axis);
+
+// The same for a reduction over all axes. The result has shape (), or every axis at size 1.
+View fully_reduced_output(const Call& call, const char* name, const View& given, DType dtype,
+                          const ConstView& input);
+
+// The strides of such a result, without `axis` if it kept that.
+Dims strides_of_rows(const ConstView& reduced, const ConstView& input, int axis);
 
 // Whether no other axis has a shorter stride. Axes of size 1 count too, so that a row alone is
 // summed in the same order as in its batch.

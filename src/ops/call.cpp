@@ -8,6 +8,7 @@
 #include "core/layout.h"
 #include "core/overlap.h"
 #include "core/text.h"
+#include "ops/output.h"
 
 namespace logitkit {
 namespace {
@@ -77,6 +78,9 @@ Call::~Call() {
 }
 
 void Call::check_view(const char* name, const ConstView& view) const {
+  if (PendingOutput::behind(view) != nullptr) {
+    fail(name, {}, text(name, " cannot be allocated by the call, which does not know its shape."));
+  }
   if (view.device != runtime_.device) {
     fail(name, text(view.device),
          text(name, " is on ", view.device, ", but this call runs on ", runtime_.device,
@@ -146,6 +150,42 @@ void Call::check_shape(const char* name, const ConstView& view, const Dims& shap
   if (view.shape == shape) return;
   fail(name, text(view.shape),
        text(name, " has shape ", view.shape, ", but must have shape ", shape, "."));
+}
+
+void Call::check_tensor(const char* name, const ConstView& view, DType dtype,
+                        const Dims& shape) const {
+  check_view(name, view);
+  check_dtype(name, view, dtype);
+  check_shape(name, view, shape);
+}
+
+View Call::output(const char* name, const View& given, DType dtype, const Dims& shape) const {
+  PendingOutput* pending = PendingOutput::behind(given);
+  const View view =
+      pending != nullptr ? pending->allocate(dtype, shape, contiguous_strides(shape)) : given;
+  check_tensor(name, view, dtype, shape);
+  return view;
+}
+
+View Call::output_like(const char* name, const View& given, const ConstView& like) const {
+  PendingOutput* pending = PendingOutput::behind(given);
+  const View view =
+      pending != nullptr
+          ? pending->allocate(like.dtype, like.shape, dense_strides_like(like.shape, like.strides))
+          : given;
+  check_tensor(name, view, like.dtype, like.shape);
+  return view;
+}
+
+View Call::float_output(const char* name, const View& given, DType usual, const Dims& shape) const {
+  PendingOutput* pending = PendingOutput::behind(given);
+  const View view = pending != nullptr ? pending->allocate(pending->chosen_dtype.value_or(usual),
+                                                           shape, contiguous_strides(shape))
+                                       : given;
+  check_view(name, view);
+  check_float(name, view);
+  check_shape(name, view, shape);
+  return view;
 }
 
 void Call::check_apart(const char* name, const ConstView& output,

@@ -78,6 +78,17 @@ class Call {
   void check_dtype(const char* name, const ConstView& view, DType dtype) const;
   void check_shape(const char* name, const ConstView& view, const Dims& shape) const;
 
+  // Calls check_view, check_dtype and check_shape.
+  void check_tensor(const char* name, const ConstView& view, DType dtype, const Dims& shape) const;
+
+  // States an output, and returns the view to write. If `given` is a placeholder (ops/output.h)
+  // that is new memory; otherwise it is `given`, which must have this dtype and shape.
+  View output(const char* name, const View& given, DType dtype, const Dims& shape) const;
+  // The same for an output with the dtype and shape of `like`. New memory has its order of axes.
+  View output_like(const char* name, const View& given, const ConstView& like) const;
+  // The same for an output of any float dtype, which is `usual` unless the caller chose another.
+  View float_output(const char* name, const View& given, DType usual, const Dims& shape) const;
+
   // Refuses an output whose elements share memory with each other or with any of `others`.
   void check_apart(const char* name, const ConstView& output,
                    std::initializer_list<Named> others) const;

@@ -143,38 +143,36 @@ NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer)
   return source;
 }
 
-void check_stats(const Call& call, const CrossEntropyRequest& request, const ConstView& stats,
-                 int64_t positions) {
-  check_tensor(call, "stats", stats, real_dtype(request.input.dtype),
-               {request.slice != nullptr ? kSliceStats : kCrossEntropyStats, positions});
-  if (!is_contiguous(stats)) {
-    call.fail("stats", text(stats.strides),
-              text("stats has strides ", stats.strides, ", but must be dense and row-major."));
-  }
+void check_dense_stats(const Call& call, const ConstView& stats) {
+  if (is_contiguous(stats)) return;
+  call.fail("stats", text(stats.strides),
+            text("stats has strides ", stats.strides, ", but must be dense and row-major."));
 }
 
-void check_outputs(const Call& call, const CrossEntropyRequest& request, const Dims& positions,
+void state_outputs(const Call& call, CrossEntropyRequest& request, const Dims& positions,
                    const Dims& loss_shape) {
-  if (request.loss) {
-    call.check_view("loss", *request.loss);
-    call.check_float("loss", *request.loss);
-    call.check_shape("loss", *request.loss, loss_shape);
+  if (request.loss)
+    request.loss = call.float_output("loss", *request.loss, request.input.dtype, loss_shape);
+  const DType real = real_dtype(request.input.dtype);
+  const Dims stats_shape{request.slice != nullptr ? kSliceStats : kCrossEntropyStats,
+                         element_count(positions)};
+  if (request.stats_out) {
+    request.stats_out = call.output("stats", *request.stats_out, real, stats_shape);
+    check_dense_stats(call, *request.stats_out);
   }
-  const int64_t count = element_count(positions);
-  if (request.stats_out) check_stats(call, request, *request.stats_out, count);
-  if (request.stats_in) check_stats(call, request, *request.stats_in, count);
-  if (request.grads.input) {
-    check_tensor(call, request.grad_name, *request.grads.input, request.input.dtype,
-                 request.input.shape);
+  if (request.stats_in) {
+    call.check_tensor("stats", *request.stats_in, real, stats_shape);
+    check_dense_stats(call, *request.stats_in);
   }
-  if (request.grads.target) {
+  CrossEntropyGrads& grads = request.grads;
+  if (grads.input) grads.input = call.output_like(request.grad_name, *grads.input, request.input);
+  if (grads.target) {
     if (!is_float(request.target.dtype)) {
       call.fail<TypeError>("target", text(request.target.dtype),
                            text("target is ", request.target.dtype,
                                 ", and only a target of probabilities has a gradient."));
     }
-    check_tensor(call, "target_grad", *request.grads.target, request.target.dtype,
-                 request.target.shape);
+    grads.target = call.output_like("target_grad", *grads.target, request.target);
   }
 }
 
@@ -259,7 +257,7 @@ Reduction parse_reduction(const char* op, std::string_view name) {
                    text("reduction is \"", name, R"(", but must be "none", "mean" or "sum".)"));
 }
 
-CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& request,
+CrossEntropyProblem plan_cross_entropy(Call& call, CrossEntropyRequest& request,
                                        const CrossEntropyOptions& options) {
   check_options(call, options);
   const int axis = check_logits_and_target(call, request, options);
@@ -269,7 +267,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
   const bool per_position = options.reduction == Reduction::kNone;
   const Dims positions = without_axis(input.shape, axis);
   const Dims loss_shape = per_position ? positions : Dims{};
-  check_outputs(call, request, positions, loss_shape);
+  state_outputs(call, request, positions, loss_shape);
 
   CrossEntropyProblem problem{
       .num_classes = input.shape[axis],
@@ -315,7 +313,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& re
   return problem;
 }
 
-void cross_entropy_call(Context& context, const char* op, const CrossEntropyRequest& request,
+void cross_entropy_call(Context& context, const char* op, CrossEntropyRequest request,
                         const CrossEntropyOptions& options) {
   Call call(context, op);
   if (!request.loss) call.never_wait();

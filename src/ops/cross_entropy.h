@@ -42,12 +42,12 @@ Dims upstream_strides(const Call& call, const NumberOrView& upstream, const Dims
 
 Reduction parse_reduction(const char* op, std::string_view name);
 
-// Checks the request and folds it into what the back ends take.
-CrossEntropyProblem plan_cross_entropy(Call& call, const CrossEntropyRequest& request,
+// Checks the request, replaces its placeholders with new memory, and returns the kernel's problem.
+CrossEntropyProblem plan_cross_entropy(Call& call, CrossEntropyRequest& request,
                                        const CrossEntropyOptions& options);
 
 // A whole call. One without a loss is a backward call.
-void cross_entropy_call(Context& context, const char* op, const CrossEntropyRequest& request,
+void cross_entropy_call(Context& context, const char* op, CrossEntropyRequest request,
                         const CrossEntropyOptions& options);
 
 }  // namespace logitkit

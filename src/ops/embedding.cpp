@@ -5,7 +5,6 @@
 #include "core/text.h"
 #include "ops/call.h"
 #include "ops/id_error.h"
-#include "ops/ids.h"
 #include "ops/lookup.h"
 
 namespace logitkit {
@@ -54,21 +53,14 @@ Lookup plan(const Call& call, const ConstView& input, const char* name, const Co
 
 }  // namespace
 
-void embedding_call(Context& context, const ConstView& input, const ConstView& weight,
-                    const MakeOutput& make_out, const EmbeddingOptions& options) {
+void embedding(Context& context, const ConstView& input, const ConstView& weight, const View& out,
+               const EmbeddingOptions& options) {
   Call call(context, "embedding");
   call.check_view("weight", as_if_aligned(weight));
   const Lookup lookup = plan(call, input, "weight", weight, options);
-  const Dims shape = lookup.result_shape(call);
-  const View out = make_out(shape);
-  check_output(call, out, {"weight", weight}, {"input", input});
-  call.check_shape("out", out, shape);
-  run_lookup(call, lookup, out);
-}
-
-void embedding(Context& context, const ConstView& input, const ConstView& weight, const View& out,
-               const EmbeddingOptions& options) {
-  embedding_call(context, input, weight, existing(out), options);
+  run_lookup(
+      call, lookup,
+      lookup_output(call, out, lookup.result_shape(call), {"weight", weight}, {"input", input}));
 }
 
 void embedding_backward(Context& context, const ConstView& input, const ConstView& upstream,

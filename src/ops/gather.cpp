@@ -3,7 +3,6 @@
 #include "core/layout.h"
 #include "core/text.h"
 #include "ops/call.h"
-#include "ops/ids.h"
 #include "ops/lookup.h"
 
 namespace logitkit {
@@ -47,19 +46,12 @@ Lookup plan(const Call& call, const char* name, const ConstView& table, int dim,
 
 }  // namespace
 
-void gather_call(Context& context, const ConstView& input, int dim, const ConstView& index,
-                 const MakeOutput& make_out) {
-  Call call(context, "gather");
-  const Lookup lookup = plan(call, "input", input, dim, index);
-  const View out = make_out(index.shape);
-  check_output(call, out, {"input", input}, {"index", index});
-  call.check_shape("out", out, index.shape);
-  run_lookup(call, lookup, out);
-}
-
 void gather(Context& context, const ConstView& input, int dim, const ConstView& index,
             const View& out) {
-  gather_call(context, input, dim, index, existing(out));
+  Call call(context, "gather");
+  const Lookup lookup = plan(call, "input", input, dim, index);
+  run_lookup(call, lookup,
+             lookup_output(call, out, index.shape, {"input", input}, {"index", index}));
 }
 
 void gather_backward(Context& context, int dim, const ConstView& index, const ConstView& upstream,

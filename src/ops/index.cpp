@@ -7,7 +7,6 @@
 #include "core/text.h"
 #include "ops/call.h"
 #include "ops/id_error.h"
-#include "ops/ids.h"
 #include "ops/lookup.h"
 #include "ops/mask.h"
 
@@ -79,28 +78,20 @@ Dims index_shape(Context& context, const ConstView& input, const ConstView& key)
                       : lookup.result_shape(call);
 }
 
-void index_call(Context& context, const ConstView& input, const ConstView& key,
-                const MakeOutput& make_out) {
+void index(Context& context, const ConstView& input, const ConstView& key, const View& out) {
   Call call(context, "index");
   Lookup lookup = plan(call, "input", input, key);
   const auto output = [&](const Dims& shape) {
-    const View out = make_out(shape);
-    check_output(call, out, {"input", input}, {"key", key});
-    call.check_shape("out", out, shape);
-    return out;
+    return lookup_output(call, out, shape, {"input", input}, {"key", key});
   };
   if (!is_mask(key)) return run_lookup(call, lookup, output(lookup.result_shape(call)));
   const Mask mask = counted(call, lookup, key);
   const int64_t total = mask.total();
-  const View out = output(masked_shape(call, lookup, total));
-  if (selects_elements(lookup)) return mask.pack(input, out);
+  const View result = output(masked_shape(call, lookup, total));
+  if (selects_elements(lookup)) return mask.pack(input, result);
   lookup.ids = mask.pack_offsets(total);
   call.never_wait();  // These ids cannot be bad.
-  run_lookup(call, lookup, out);
-}
-
-void index(Context& context, const ConstView& input, const ConstView& key, const View& out) {
-  index_call(context, input, key, existing(out));
+  run_lookup(call, lookup, result);
 }
 
 void index_backward(Context& context, const ConstView& key, const ConstView& upstream,

@@ -3,7 +3,6 @@
 #include "core/layout.h"
 #include "core/text.h"
 #include "ops/call.h"
-#include "ops/ids.h"
 #include "ops/lookup.h"
 
 namespace logitkit {
@@ -48,20 +47,13 @@ BasicView<Void> as_looked_up(const BasicView<Void>& result, const Lookup& lookup
 
 }  // namespace
 
-void index_select_call(Context& context, const ConstView& input, int dim, const ConstView& index,
-                       const MakeOutput& make_out) {
-  Call call(context, "index_select");
-  const Lookup lookup = plan(call, "input", input, dim, index);
-  const Dims shape = result_shape(input, lookup);
-  const View out = make_out(shape);
-  check_output(call, out, {"input", input}, {"index", index});
-  call.check_shape("out", out, shape);
-  run_lookup(call, lookup, as_looked_up(out, lookup));
-}
-
 void index_select(Context& context, const ConstView& input, int dim, const ConstView& index,
                   const View& out) {
-  index_select_call(context, input, dim, index, existing(out));
+  Call call(context, "index_select");
+  const Lookup lookup = plan(call, "input", input, dim, index);
+  const View result =
+      lookup_output(call, out, result_shape(input, lookup), {"input", input}, {"index", index});
+  run_lookup(call, lookup, as_looked_up(result, lookup));
 }
 
 void index_select_backward(Context& context, int dim, const ConstView& index,

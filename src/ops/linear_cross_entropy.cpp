@@ -29,16 +29,15 @@ void check_wide_or_same(const Call& call, const char* name, DType dtype, DType i
                             input, input == real_dtype(input) ? "." : " or float32."));
 }
 
-void check_gradient(const Call& call, const char* name, const std::optional<View>& grad,
+void state_gradient(const Call& call, const char* name, std::optional<View>& grad,
                     const ConstView& of) {
   if (!grad) return;
-  call.check_view(name, *grad);
+  grad = call.float_output(name, *grad, real_dtype(of.dtype), of.shape);
   check_wide_or_same(call, name, grad->dtype, of.dtype);
-  call.check_shape(name, *grad, of.shape);
 }
 
-// Returns a stand-in for the logits, with their shape and dtype. Nothing reads it.
-ConstView check_head(const Call& call, const LinearHead& head, const char* ids_name,
+// Also states the gradients. Returns a view with the logits' shape and dtype, which nothing reads.
+ConstView check_head(const Call& call, LinearHead& head, const char* ids_name,
                      const ConstView& ids) {
   const ConstView& input = head.input;
   const ConstView& weight = head.weight;
@@ -58,13 +57,13 @@ ConstView check_head(const Call& call, const LinearHead& head, const char* ids_n
   if (options.linear_bias) {
     check_operand(call, "linear_bias", *options.linear_bias, input.dtype);
     call.check_shape("linear_bias", *options.linear_bias, {weight.shape[0]});
-    check_gradient(call, "linear_bias_grad", head.grads.linear_bias, *options.linear_bias);
+    state_gradient(call, "linear_bias_grad", head.grads.linear_bias, *options.linear_bias);
   } else if (head.grads.linear_bias) {
     call.fail("linear_bias_grad", {},
               "linear_bias_grad is asked for, but there is no linear_bias.");
   }
-  check_gradient(call, "input_grad", head.grads.input, input);
-  check_gradient(call, "linear_weight_grad", head.grads.linear_weight, weight);
+  state_gradient(call, "input_grad", head.grads.input, input);
+  state_gradient(call, "linear_weight_grad", head.grads.linear_weight, weight);
   const DType logits_dtype = options.logits_dtype.value_or(input.dtype);
   check_wide_or_same(call, "logits_dtype", logits_dtype, input.dtype);
   if (const auto bytes = options.workspace_bytes; bytes && *bytes <= 0) {
@@ -79,12 +78,10 @@ ConstView check_head(const Call& call, const LinearHead& head, const char* ids_n
   return logits;
 }
 
-void check_stats(const Call& call, const TokenStats& stats) {
-  check_tensor(call, "counted", stats.counted, DType::kInt64, {});
-  check_tensor(call, "correct", stats.correct, DType::kInt64, {});
-  call.check_view("entropy", stats.entropy);
-  call.check_shape("entropy", stats.entropy, {});
-  call.check_float("entropy", stats.entropy);
+TokenStats state_stats(const Call& call, const TokenStats& given, DType logits) {
+  return {call.output("counted", given.counted, DType::kInt64, {}),
+          call.output("correct", given.correct, DType::kInt64, {}),
+          call.float_output("entropy", given.entropy, real_dtype(logits), {})};
 }
 
 // `outputs` and `inputs` are those beside the head's own.
@@ -106,8 +103,8 @@ void check_no_overlap(const Call& call, const LinearHead& head, std::vector<Name
   }
 }
 
-void logprobs_call(Context& context, const char* op, const LinearHead& head,
-                   TokenLogprobsRequest request, const TokenLogprobsOptions& options) {
+void logprobs_call(Context& context, const char* op, LinearHead head, TokenLogprobsRequest request,
+                   const TokenLogprobsOptions& options) {
   Call call(context, op);
   request.logits = check_head(call, head, "ids", request.ids);
   const TokenLogprobsProblem problem = plan_token_logprobs(call, request, options);
@@ -124,11 +121,10 @@ void logprobs_call(Context& context, const char* op, const LinearHead& head,
 
 }  // namespace
 
-void linear_cross_entropy_call(Context& context, const char* op,
-                               const LinearCrossEntropyRequest& request,
+void linear_cross_entropy_call(Context& context, const char* op, LinearCrossEntropyRequest request,
                                const CrossEntropyOptions& options) {
   Call call(context, op);
-  const LinearHead& head = request.head;
+  LinearHead& head = request.head;
   const ConstView logits = check_head(call, head, "target", request.target);
   if (options.dim) {
     call.fail("dim", int64_t{*options.dim},
@@ -137,18 +133,16 @@ void linear_cross_entropy_call(Context& context, const char* op,
   }
   CrossEntropyOptions on_last_axis = options;
   on_last_axis.dim = -1;
-  TokenLogprobsProblem problem{
-      .tokens = plan_cross_entropy(call,
-                                   {.input = logits,
-                                    .target = request.target,
-                                    .loss = request.loss,
-                                    .upstream = request.upstream,
-                                    .input_name = "linear_weight",
-                                    .slice = head.shard != nullptr ? &head.shard->slice : nullptr},
-                                   on_last_axis)};
-  std::vector<Named> outputs = {{"loss", request.loss}};
-  if (const auto& stats = request.stats) {
-    check_stats(call, *stats);
+  CrossEntropyRequest unfused{.input = logits,
+                              .target = request.target,
+                              .loss = request.loss,
+                              .upstream = request.upstream,
+                              .input_name = "linear_weight",
+                              .slice = head.shard != nullptr ? &head.shard->slice : nullptr};
+  const TokenLogprobsProblem problem{.tokens = plan_cross_entropy(call, unfused, on_last_axis)};
+  std::vector<Named> outputs = {{"loss", unfused.loss}};
+  if (auto& stats = request.stats) {
+    stats = state_stats(call, *stats, logits.dtype);
     outputs.insert(
         outputs.end(),
         {{"counted", stats->counted}, {"correct", stats->correct}, {"entropy", stats->entropy}});

@@ -26,8 +26,7 @@ struct LinearCrossEntropyRequest {
   std::optional<TokenStats> stats{};
 };
 
-void linear_cross_entropy_call(Context& context, const char* op,
-                               const LinearCrossEntropyRequest& request,
+void linear_cross_entropy_call(Context& context, const char* op, LinearCrossEntropyRequest request,
                                const CrossEntropyOptions& options);
 
 }  // namespace logitkit

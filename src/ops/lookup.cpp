@@ -199,10 +199,11 @@ void run_lookup_backward(Call& call, const Lookup& lookup, const ConstView& upst
   call.finish();
 }
 
-void check_output(const Call& call, const View& out, const Named& table, const Named& ids) {
-  call.check_view("out", out);
-  call.check_dtype("out", out, table.view->dtype);
+View lookup_output(const Call& call, const View& given, const Dims& shape, const Named& table,
+                   const Named& ids) {
+  const View out = call.output("out", given, table.view->dtype, shape);
   call.check_apart("out", out, {table, ids});
+  return out;
 }
 
 void check_gradients(const Call& call, const ConstView& upstream, const View& grad,

@@ -3,20 +3,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 
 #include "logitkit/tensor.h"
 #include "ops/axis.h"
 #include "ops/call.h"
 
 namespace logitkit {
-
-// Gives the output once its shape is known. Bindings allocate it then.
-using MakeOutput = std::function<View(const Dims& shape)>;
-
-inline MakeOutput existing(const View& out) {
-  return [&out](const Dims& /*shape*/) { return out; };
-}
 
 // Its views have been checked.
 struct Lookup {
@@ -43,8 +35,11 @@ void run_lookup(Call& call, const Lookup& lookup, const View& out);
 void run_lookup_backward(Call& call, const Lookup& lookup, const ConstView& upstream,
                          const View& grad);
 
-// The checks of `out`, and of `upstream` and `grad`, that need no shape.
-void check_output(const Call& call, const View& out, const Named& table, const Named& ids);
+// Call::output for `out`, which has the table's dtype and overlaps neither argument.
+View lookup_output(const Call& call, const View& given, const Dims& shape, const Named& table,
+                   const Named& ids);
+
+// Checks all of `upstream` and `grad` but their shapes.
 void check_gradients(const Call& call, const ConstView& upstream, const View& grad,
                      const Named& ids);
 

@@ -5,9 +5,9 @@
 #include "core/layout.h"
 #include "core/text.h"
 #include "ops/call.h"
-#include "ops/ids.h"
 #include "ops/lookup.h"
 #include "ops/mask.h"
+#include "ops/output.h"
 
 namespace logitkit {
 namespace {
@@ -55,27 +55,23 @@ int64_t masked_select_size(Context& context, const ConstView& input, const Const
   return counted(call, input, broadcast_mask(call, "input", input, mask)).total();
 }
 
-int64_t masked_select_call(Context& context, const ConstView& input, const ConstView& mask,
-                           const MakeOutput& make_out) {
+int64_t masked_select(Context& context, const ConstView& input, const ConstView& mask,
+                      const View& out) {
   Call call(context, "masked_select");
   const Mask selection = counted(call, input, broadcast_mask(call, "input", input, mask));
   const int64_t total = selection.total();
-  View out = make_out({total});
-  check_output(call, out, {"input", input}, {"mask", mask});
-  check_one_axis(call, "out", out);
-  if (out.shape[0] < total) {
-    throw ValueError({.op = call.op(), .argument = "out", .value = out.shape[0], .bound = total},
-                     text("out has length ", out.shape[0], ", but the mask selects ", total,
+  // A caller's own memory may be longer than the result.
+  const Dims shape = PendingOutput::behind(out) != nullptr ? Dims{total} : out.shape;
+  View list = lookup_output(call, out, shape, {"input", input}, {"mask", mask});
+  check_one_axis(call, "out", list);
+  if (list.shape[0] < total) {
+    throw ValueError({.op = call.op(), .argument = "out", .value = list.shape[0], .bound = total},
+                     text("out has length ", list.shape[0], ", but the mask selects ", total,
                           ". masked_select_size gives the length."));
   }
-  out.shape[0] = total;
-  selection.pack(input, out);
+  list.shape[0] = total;
+  selection.pack(input, list);
   return total;
-}
-
-int64_t masked_select(Context& context, const ConstView& input, const ConstView& mask,
-                      const View& out) {
-  return masked_select_call(context, input, mask, existing(out));
 }
 
 void masked_select_backward(Context& context, const ConstView& mask, const ConstView& upstream,

@@ -73,7 +73,8 @@ class Planner {
     }
   }
 
-  void add_outputs(const SampleOutputs& outputs) {
+  // These two replace placeholders with new memory.
+  void add_outputs(SampleOutputs& outputs) {
     problem_.tokens = add_output<int64_t>("tokens", outputs.tokens, rows_);
     strides_[kSampleTokens] = outputs.tokens.strides;
     if (outputs.status) {
@@ -87,6 +88,10 @@ class Planner {
     if (!outputs.top_ids) return;
     const Dims& given = outputs.top_ids->shape;
     const int64_t count = given.empty() ? 1 : given[given.size() - 1];
+    if (count < 0) {
+      call_.fail("top_logprobs", count,
+                 text("top_logprobs is ", count, ", but must be at least 0."));
+    }
     if (count > problem_.vocabulary) {
       call_.fail("top_logprobs", count,
                  text("top_logprobs asks for ", count, " tokens, but the vocabulary has ",
@@ -98,7 +103,7 @@ class Planner {
     add_output<float>("top_logprobs", *outputs.top_logprobs, shape);
   }
 
-  void add_probs(const View& probs, const Dims& shape) {
+  void add_probs(View& probs, const Dims& shape) {
     problem_.probs = {add_output<float>("probs", probs, shape), DType::kFloat32,
                       probs.strides[rows_.size()]};
     strides_[kSampleProbs] = without_last(probs.strides);
@@ -110,22 +115,27 @@ class Planner {
   }
 
  private:
+  // A tensor that later outputs must not overlap. It is an input or an output.
   struct Seen {
     const char* name;
-    const ConstView* view;
+    const ConstView* input;
+    const View* output;
   };
 
-  void remember(const char* name, const ConstView& view) { inputs_[num_inputs_++] = {name, &view}; }
+  void remember(const char* name, const ConstView& view) {
+    seen_[num_seen_++] = {name, &view, nullptr};
+  }
 
   // Outputs come after all inputs.
   template <class T>
-  Memory<T> add_output(const char* name, const View& view, const Dims& shape) {
-    check_tensor(call_, name, view, dtype_of<T>(), shape);
-    for (int i = 0; i < num_inputs_; ++i) {
-      call_.check_apart(name, view, {{inputs_[i].name, *inputs_[i].view}});
+  Memory<T> add_output(const char* name, View& view, const Dims& shape) {
+    view = call_.output(name, view, dtype_of<T>(), shape);
+    for (const Seen& other : std::span(seen_, num_seen_)) {
+      call_.check_apart(
+          name, view,
+          {{other.name, other.input != nullptr ? *other.input : ConstView(*other.output)}});
     }
-    outputs_[num_outputs_] = view;
-    remember(name, outputs_[num_outputs_++]);
+    seen_[num_seen_++] = {name, nullptr, &view};
     return memory_of(view).as<T>();
   }
 
@@ -233,10 +243,8 @@ class Planner {
   Dims rows_;
   SampleProblem problem_{};
   std::array<Dims, kSampleOperands> strides_{};
-  Seen inputs_[kSampleLogits + 1 + kMostOutputs]{};
-  int num_inputs_ = 0;
-  ConstView outputs_[kMostOutputs];
-  int num_outputs_ = 0;
+  Seen seen_[kSampleLogits + 1 + kMostOutputs]{};
+  size_t num_seen_ = 0;
 };
 
 void write_logprobs(const Call& call, const ConstView& logits, const SampleOutputs& outputs) {
@@ -286,7 +294,7 @@ uint64_t fresh_seed(const Call& call) {
   return seed;
 }
 
-void run_sample(Call& call, const ConstView& logits, const SampleTargets& targets,
+void run_sample(Call& call, const ConstView& logits, SampleTargets targets,
                 const SampleOptions& options) {
   if (options.on_invalid > OnInvalid::kFlag) {
     const auto number = static_cast<int64_t>(options.on_invalid);

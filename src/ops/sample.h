@@ -18,7 +18,7 @@ struct SampleTargets {
 // Returns the shape of the rows.
 Dims check_sampled_logits(const Call& call, const ConstView& logits);
 
-void run_sample(Call& call, const ConstView& logits, const SampleTargets& targets,
+void run_sample(Call& call, const ConstView& logits, SampleTargets targets,
                 const SampleOptions& options);
 
 // 64 bits from the operating system. No state is kept that a forked child could share.

@@ -7,21 +7,17 @@
 namespace logitkit {
 namespace {
 
-// A checked tensor beside the input.
+// The upstream gradient or the output.
 template <class Void>
 struct Operand {
   AxisTensor<Void> along;
   Dims row_strides;
 };
 
+// `view` has the input's shape, or if `reduced` one value for each row.
 template <class Void>
-Operand<Void> checked(const Call& call, const char* name, const BasicView<Void>& view,
-                      const ConstView& input, int axis, bool reduced) {
-  if (reduced) {
-    return {{memory_of(view), view.dtype, 0},
-            check_reduced(call, name, view, input.dtype, with_an_axis(input).shape, axis)};
-  }
-  check_tensor(call, name, view, input.dtype, input.shape);
+Operand<Void> operand(const BasicView<Void>& view, const ConstView& input, int axis, bool reduced) {
+  if (reduced) return {{memory_of(view), view.dtype, 0}, strides_of_rows(view, input, axis)};
   return {along_axis(with_an_axis(view), axis), without_axis(view.strides, axis)};
 }
 
@@ -42,18 +38,26 @@ void run(const Call& call, SoftmaxKind kind, const ConstView& input, int axis,
 }
 
 void softmax_call(Context& context, const char* op, SoftmaxKind kind, const ConstView& input,
-                  const std::optional<ConstView>& upstream, const View& out, int dim) {
+                  const std::optional<ConstView>& upstream, const View& given, int dim) {
   const Call call(context, op);
   call.check_view("input", input);
   call.check_float("input", input);
   const int axis = call.check_axis("input", input, dim);
-  const char* out_name = upstream ? "grad" : "out";
-  const auto from = upstream ? checked(call, "upstream", *upstream, input, axis,
-                                       kind == SoftmaxKind::kLogSumExpBackward)
-                             : Operand<const void>{};
-  const auto to = checked(call, out_name, out, input, axis, kind == SoftmaxKind::kLogSumExp);
-  call.check_apart(out_name, out, {{"input", input}, {"upstream", upstream}});
-  run(call, kind, with_an_axis(input), axis, from, to);
+  const ConstView rows = with_an_axis(input);
+  const bool upstream_is_reduced = kind == SoftmaxKind::kLogSumExpBackward;
+  if (upstream && upstream_is_reduced) {
+    check_reduced(call, "upstream", *upstream, input.dtype, rows.shape, axis);
+  } else if (upstream) {
+    call.check_tensor("upstream", *upstream, input.dtype, input.shape);
+  }
+  const char* name = upstream ? "grad" : "out";
+  const bool reduces = kind == SoftmaxKind::kLogSumExp;
+  const View out = reduces ? reduced_output(call, name, given, input.dtype, input, axis)
+                           : call.output_like(name, given, input);
+  call.check_apart(name, out, {{"input", input}, {"upstream", upstream}});
+  run(call, kind, rows, axis,
+      upstream ? operand(*upstream, rows, axis, upstream_is_reduced) : Operand<const void>{},
+      operand(out, rows, axis, reduces));
 }
 
 }  // namespace

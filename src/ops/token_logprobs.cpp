@@ -12,24 +12,22 @@ void raise_bad_token(const Fault& fault) {
                  ignore_index_advice(fault, "ids"));
 }
 
-void check_outputs(const Call& call, const TokenLogprobsRequest& request) {
+void state_outputs(const Call& call, TokenLogprobsRequest& request) {
   const Named logits{"logits", request.logits};
   const Named ids{"ids", request.ids};
-  const auto check_result = [&](const char* name, const View& result) {
-    call.check_view(name, result);
-    call.check_float(name, result);
-    call.check_shape(name, result, request.ids.shape);
+  const auto state_result = [&](const char* name, View& result) {
+    result = call.float_output(name, result, real_dtype(request.logits.dtype), request.ids.shape);
     call.check_apart(name, result, {logits, ids});
   };
-  if (const auto& results = request.results) {
-    check_result("logprobs", results->logprobs);
+  if (auto& results = request.results) {
+    state_result("logprobs", results->logprobs);
     if (results->entropy) {
-      check_result("entropy", *results->entropy);
+      state_result("entropy", *results->entropy);
       call.check_apart("entropy", *results->entropy, {{"logprobs", results->logprobs}});
     }
   }
   if (request.grad) {
-    call.check_view("grad", *request.grad);
+    request.grad = call.output_like("grad", *request.grad, request.logits);
     call.check_apart(
         "grad", *request.grad,
         {logits, ids, {"upstream", tensor_in(request.upstream.entropy.value_or(0.0))}});
@@ -53,7 +51,7 @@ void check_ids_of_rows(const Call& call, const char* name, const ConstView& ids,
   }
 }
 
-TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest& request,
+TokenLogprobsProblem plan_token_logprobs(Call& call, TokenLogprobsRequest& request,
                                          const TokenLogprobsOptions& options) {
   check_factor(call, "temperature", options.temperature);
   call.check_view("logits", request.logits);
@@ -65,28 +63,28 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest&
   TokenLogprobsProblem problem{
       .entropy_upstream = number_source(call, "upstream", entropy_upstream),
       .has_entropy_upstream = request.upstream.entropy.has_value()};
-  check_outputs(call, request);
+  state_outputs(call, request);
   if (entropy != nullptr) problem.entropy = {memory_of(*entropy), entropy->dtype, 0};
   problem.positions = fold_layout<TokenLogprobsProblem::kOperands>(
       request.ids.shape, {entropy != nullptr ? entropy->strides : Dims{},
                           upstream_strides(call, entropy_upstream, request.ids.shape)});
 
+  CrossEntropyRequest as_loss{
+      .input = request.logits,
+      .target = request.ids,
+      .loss = request.results ? std::optional(request.results->logprobs) : std::nullopt,
+      .grads = {request.grad},
+      .upstream = request.upstream.logprobs,
+      .input_name = "logits",
+      .target_name = "ids",
+      .raise_bad_id = raise_bad_token};
   CrossEntropyProblem& tokens = problem.tokens;
-  tokens = plan_cross_entropy(
-      call,
-      {.input = request.logits,
-       .target = request.ids,
-       .loss = request.results ? std::optional(request.results->logprobs) : std::nullopt,
-       .grads = {request.grad},
-       .upstream = request.upstream.logprobs,
-       .input_name = "logits",
-       .target_name = "ids",
-       .raise_bad_id = raise_bad_token},
-      {.dim = -1,
-       .ignore_index = options.ignore_index,
-       .reduction = Reduction::kNone,
-       .logit_scale = options.logit_scale,
-       .softcap = options.softcap});
+  tokens = plan_cross_entropy(call, as_loss,
+                              {.dim = -1,
+                               .ignore_index = options.ignore_index,
+                               .reduction = Reduction::kNone,
+                               .logit_scale = options.logit_scale,
+                               .softcap = options.softcap});
   tokens.negated = true;
   // c tanh(s x / c) / t is the same cap with s / t and c / t.
   tokens.logit_scale /= options.temperature;
@@ -107,7 +105,8 @@ void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem) {
 void token_logprobs(Context& context, const ConstView& logits, const ConstView& ids,
                     const TokenLogprobs& results, const TokenLogprobsOptions& options) {
   Call call(context, "token_logprobs");
-  run_token_logprobs(call, plan_token_logprobs(call, {logits, ids, results}, options));
+  TokenLogprobsRequest request{logits, ids, results};
+  run_token_logprobs(call, plan_token_logprobs(call, request, options));
   call.finish();
 }
 
@@ -116,7 +115,8 @@ void token_logprobs_backward(Context& context, const ConstView& logits, const Co
                              const TokenLogprobsOptions& options) {
   Call call(context, "token_logprobs_backward");
   call.never_wait();
-  run_token_logprobs(call, plan_token_logprobs(call, {logits, ids, {}, upstream, grad}, options));
+  TokenLogprobsRequest request{logits, ids, {}, upstream, grad};
+  run_token_logprobs(call, plan_token_logprobs(call, request, options));
   call.finish();
 }
 

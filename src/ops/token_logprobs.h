@@ -22,8 +22,8 @@ struct TokenLogprobsRequest {
 void check_ids_of_rows(const Call& call, const char* name, const ConstView& ids,
                        const char* rows_name, const ConstView& rows);
 
-// Checks the request and folds it into what the back ends take.
-TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest& request,
+// Checks the request, replaces its placeholders with new memory, and returns the kernel's problem.
+TokenLogprobsProblem plan_token_logprobs(Call& call, TokenLogprobsRequest& request,
                                          const TokenLogprobsOptions& options);
 
 void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem);

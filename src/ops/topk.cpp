@@ -57,11 +57,11 @@ void topk(Context& context, const ConstView& input, int64_t k, const View& value
   }
   shape[axis] = k;
   if (input.rank() == 0 && k == 1) shape = {};
-  check_tensor(call, "values", values, input.dtype, shape);
-  check_tensor(call, "indices", indices, DType::kInt64, shape);
-  call.check_apart("values", values, {{"input", input}, {"indices", indices}});
-  call.check_apart("indices", indices, {{"input", input}});
-  run_topk(call, with_an_axis(input), with_an_axis(values), with_an_axis(indices), axis);
+  const View top = call.output("values", values, input.dtype, shape);
+  const View places = call.output("indices", indices, DType::kInt64, shape);
+  call.check_apart("values", top, {{"input", input}, {"indices", places}});
+  call.check_apart("indices", places, {{"input", input}});
+  run_topk(call, with_an_axis(input), with_an_axis(top), with_an_axis(places), axis);
 }
 
 void topk_backward(Context& context, const ConstView& indices, const ConstView& upstream,
@@ -75,9 +75,9 @@ void topk_backward(Context& context, const ConstView& indices, const ConstView& 
   Dims shape = out.shape;
   const bool has_axis = indices.rank() == shape.size();
   if (has_axis) shape[axis] = indices.shape[axis];
-  check_tensor(call, "indices", indices, DType::kInt64,
-               has_axis ? shape : without_axis(shape, axis));
-  check_tensor(call, "upstream", upstream, grad.dtype, indices.shape);
+  call.check_tensor("indices", indices, DType::kInt64,
+                    has_axis ? shape : without_axis(shape, axis));
+  call.check_tensor("upstream", upstream, grad.dtype, indices.shape);
   call.check_apart("grad", grad, {{"indices", indices}, {"upstream", upstream}});
 
   const ConstView picks = has_axis ? indices : with_axis_at(indices, axis);
