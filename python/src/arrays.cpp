@@ -28,7 +28,6 @@ struct ArrayInterface {
   void* data;
 };
 constexpr int kNativeByteOrder = 0x200;
-constexpr int kWritable = 0x400;
 
 // What a tensor type's `__dlpack_c_exchange_api__` capsule points to, in DLPack 1.
 struct ExchangeApi {
@@ -70,9 +69,9 @@ struct Source {
   }
 };
 
-// `kind` is NumPy's letter.
+// `kind` is NumPy's letter for the kind of number, and `size` is in bytes.
 std::optional<DType> find_dtype(char kind, int size) {
-  constexpr std::string_view kKinds = "biuiuiuiuf-ffccf";  // Of each DType, in order.
+  constexpr std::string_view kKinds = "biuiuiuiuf-ffccf";  // The letter of each DType.
   for (size_t i = 0; i < kKinds.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
     if (kKinds[i] == kind && dtype_size(dtype) == size) return dtype;
@@ -88,13 +87,13 @@ std::optional<DType> find_extension_dtype(const std::string& name) {
 }
 
 std::optional<DType> find_dtype(nb::dlpack::dtype type) {
-  constexpr std::string_view kKinds = "iuf--cbffffffff";  // Of each DLPack type code, in order.
+  constexpr std::string_view kKinds = "iuf--cbffffffff";  // The letter of each DLPack type code.
   if (type.lanes != 1 || type.bits % 8 != 0 || type.code >= kKinds.size()) return {};
   if (type.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat)) return DType::kBFloat16;
   return find_dtype(kKinds[type.code], type.bits / 8);
 }
 
-Array read_numpy(const Source& source) {
+View read_numpy(const Source& source) {
   static const nb::handle name = PyUnicode_InternFromString("__array_struct__");
   const nb::object capsule = source.object.attr(name);
   const auto& array = *static_cast<ArrayInterface*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
@@ -111,7 +110,7 @@ Array read_numpy(const Source& source) {
     source.fail(source.attribute("dtype"),
                 " must have this machine's byte order, and strides of whole elements.");
   }
-  return {view, (array.flags & kWritable) != 0, false};
+  return view;
 }
 
 void find_exchange_api(const Source& source) {
@@ -127,12 +126,7 @@ void find_exchange_api(const Source& source) {
   }
 }
 
-bool is_host(const nb::dlpack::dltensor& tensor) {
-  return tensor.device.device_type == nb::device::cpu::value ||
-         tensor.device.device_type == nb::device::cuda_host::value;
-}
-
-Array read_tensor(const Source& source) {
+View read_tensor(const Source& source) {
   if (exchange_api == nullptr) find_exchange_api(source);
   nb::dlpack::dltensor tensor;
   if (exchange_api->describe(source.object.ptr(), &tensor) != 0) {
@@ -147,42 +141,31 @@ Array read_tensor(const Source& source) {
                                            : contiguous_strides(view.shape);
   if (tensor.device.device_type == nb::device::cuda::value) {
     view.device = Device::cuda(tensor.device.device_id);
-  } else if (!is_host(tensor)) {
+  } else if (tensor.device.device_type != nb::device::cpu::value &&
+ tensor.device.device_type != nb::device::cuda_host::value) {
     const std::string device = source.attribute("device");
     source.fail(device, text(" is on ", device, ", but logitkit serves cpu and cuda."));
   }
-  return {view, true, true};
+  return view;
 }
 
 }  // namespace
 
-// The package hands over nothing but arrays and tensors.
-Array read_array(const char* op, const char* argument, nb::handle object) {
-  // Not a guarded static: importing can release the lock that another thread's guard would hold.
-  static PyObject* ndarray = nullptr;
-  if (ndarray == nullptr) {
-    ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
-  }
-  const Source source{op, argument, object};
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(ndarray)) != 0
-             ? read_numpy(source)
-             : read_tensor(source);
+nb::handle numpy_array_type() {
+  static nb::handle numpy;
+  static nb::handle type;
+  if (!type) type = nb::object(imported(numpy, "numpy").attr("ndarray")).release();
+  return type;
 }
 
-std::optional<TensorMemory> find_memory(nb::handle tensor) {
-  if (exchange_api == nullptr) find_exchange_api({"logitkit", "input", tensor});
-  nb::dlpack::dltensor found;
-  if (exchange_api->describe(tensor.ptr(), &found) != 0) {
-    PyErr_Clear();
-    return {};
-  }
-  const bool is_empty = std::count(found.shape, found.shape + found.ndim, 0) > 0;
-  const bool is_served = is_host(found) || found.device.device_type == nb::device::cuda::value;
-  if (!is_served || (found.data == nullptr && !is_empty)) return {};
-  const uintptr_t address = reinterpret_cast<uintptr_t>(found.data) + found.byte_offset;
-  return TensorMemory{
-      .is_aligned = address % std::clamp(found.dtype.bits / 8, 1, 8) == 0,
-      .is_complex = found.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex)};
+bool is_numpy_array(nb::handle object) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(numpy_array_type().ptr());
+  return PyObject_TypeCheck(object.ptr(), type) != 0;
+}
+
+View read_array(const char* op, const char* argument, nb::handle object) {
+  const Source source{op, argument, object};
+  return is_numpy_array(object) ? read_numpy(source) : read_tensor(source);
 }
 
 void* current_torch_stream(Device device) {

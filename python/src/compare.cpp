@@ -1,24 +1,19 @@
 #include "logitkit/compare.h"
 
-#include <nanobind/stl/optional.h>
-
 #include "invocation.h"
 
 namespace logitkit::python {
 namespace {
 
-using Fields = nb::typed<nb::dict, nb::str, nb::any>;
-
-Fields compare_arrays(nb::handle actual, nb::handle golden, int rule, std::optional<double> atol,
-                      std::optional<double> rtol, bool equal_nan) {
-  Invocation call("compare");
-  const ConstView actual_view = call.input("actual", actual);
-  const ConstView golden_view = call.input("golden", golden);
+const Binding kCompare("compare", [](Invocation& call) {
+  const ConstView& actual = call.input("actual");
+  const ConstView& golden = call.input("golden");
+  const CompareOptions options{.rule = static_cast<CompareRule>(call.get<int>("rule")),
+                               .atol = call.optional<double>("atol"),
+                               .rtol = call.optional<double>("rtol"),
+                               .equal_nan = call.flag("equal_nan")};
   Comparison found;
-  call.run([&](Context& context) {
-    found = compare(context, actual_view, golden_view,
-                    {static_cast<CompareRule>(rule), atol, rtol, equal_nan});
-  });
+  call.run([&](Context& context) { found = compare(context, actual, golden, options); });
   nb::list worst_index;
   for (const int64_t index : found.worst_index) worst_index.append(index);
   nb::dict fields;
@@ -33,12 +28,7 @@ Fields compare_arrays(nb::handle actual, nb::handle golden, int rule, std::optio
   fields["inf_count"] = found.inf_count;
   fields["golden_nan_count"] = found.golden_nan_count;
   fields["golden_inf_count"] = found.golden_inf_count;
-  return fields;
-}
-
-const Bindings kBindings([](nb::module_& module) {
-  module.def("compare", compare_arrays, nb::arg("actual"), nb::arg("golden"), nb::arg("rule"),
-             nb::arg("atol").none(), nb::arg("rtol").none(), nb::arg("equal_nan"));
+  call.set_result("fields", fields);
 });
 
 }  // namespace

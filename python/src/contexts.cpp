@@ -12,12 +12,12 @@
 #include "core/runtime.h"
 #include "interpreter_exit.h"
 #include "module.h"
-#include "torch_threads.h"
+#include "torch.h"
 
 namespace logitkit::python {
 namespace {
 
-int chosen_threads = 0;  // 0 until set_num_threads. Guarded by Python's lock.
+int chosen_threads = 0;  // 0 until set_num_threads. Guarded by the GIL.
 thread_local bool deferred_checks = false;
 
 struct ThreadContexts {
@@ -32,19 +32,32 @@ ThreadContexts& thread_contexts() {
   return contexts;
 }
 
+// Workspace comes from torch's caching allocator, for the current stream. Python is called only if
+// the stable interface is missing or fails.
 Allocator torch_allocator(Device device) {
-  const auto held = std::make_shared<std::map<void*, nb::object>>();
-  const auto allocate = [held, device](size_t bytes) {
-    const PythonCallback python;
+  struct Blocks {
+    std::map<void*, StableTensor> stable;
+    std::map<void*, nb::object> python;
+  };
+  const auto blocks = std::make_shared<Blocks>();
+  const auto allocate = [blocks, device](size_t bytes) {
+    const ConstView layout{nullptr, DType::kUInt8, {static_cast<int64_t>(bytes)}, {1}, device};
+    if (StableTensor tensor = StableTensor::allocate(layout)) {
+      void* const memory = tensor.data();
+      blocks->stable.emplace(memory, std::move(tensor));
+      return memory;
+    }
+    const AcquiredGil gil;
     const nb::object workspace = nb::module_::import_("logitkit._torch.tensors").attr("workspace");
-    const nb::object tensor = python.call(workspace, bytes, device.index);
-    void* memory = read_array("workspace", "memory", tensor).view.data;
-    held->emplace(memory, tensor);
+    const nb::object tensor = call_python(workspace, bytes, device.index);
+    void* const memory = read_array("workspace", "memory", tensor).data;
+    blocks->python.emplace(memory, tensor);
     return memory;
   };
-  const auto deallocate = [held](void* memory) {
-    const PythonCallback python;
-    held->erase(memory);
+  const auto deallocate = [blocks](void* memory) {
+    if (blocks->stable.erase(memory) > 0) return;
+    const AcquiredGil gil;
+    blocks->python.erase(memory);
   };
   return {allocate, deallocate};
 }
@@ -71,7 +84,7 @@ Context& cuda_context(Device device) {
   return context;
 }
 
-// Every context is cleared, and the first error is raised.
+// Clears the deferred error of each of this thread's contexts, and raises the first.
 void check_contexts() {
   ThreadContexts& contexts = thread_contexts();
   std::exception_ptr first;
@@ -108,7 +121,7 @@ const Bindings kBindings([](nb::module_& module) {
   module.def("info", describe_build, nb::sig("def info() -> dict[str, typing.Any]"));
   module.def("check", check_contexts);
   module.def("set_num_threads", [](int threads) {
-    Context().set_num_threads(threads);  // For its check of the number.
+    Context().set_num_threads(threads);  // Throws if the number is invalid.
     chosen_threads = threads;
   });
   module.def("swap_deferred_checks", [](bool on) { return std::exchange(deferred_checks, on); });

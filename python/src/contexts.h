@@ -5,7 +5,8 @@
 
 namespace logitkit::python {
 
-// The calling thread's, set to its current stream, threads and mode of checking.
+// Returns the calling thread's context, after setting its stream, its threads and whether it defers
+// checks.
 Context& prepare_context(Device device, bool from_torch);
 
 }  // namespace logitkit::python

@@ -1,95 +1,100 @@
 #include "ops/linear_cross_entropy.h"
 
-#include "cross_entropy.h"
-#include "lent.h"
-#include "token_logprobs.h"
+#include "callbacks.h"
+#include "interpreter_exit.h"
+#include "losses.h"
+#include "torch.h"
 
 namespace logitkit::python {
 namespace {
 
-DType float_dtype(std::string_view name) {
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat64}) {
-    if (name == dtype_name(dtype)) return dtype;
-  }
-  return DType::kFloat32;
+nb::handle torch_head() {
+  static nb::handle module;
+  return imported(module, "logitkit._torch.head");
 }
 
-// `given` is the package's Head.
-LinearHead read_head(Invocation& call, nb::handle given, Matmul& matmul) {
-  LinearHead head{call.input("input", given.attr("input")),
-                  call.input("linear_weight", given.attr("linear_weight"))};
-  head.options = {
-      .linear_bias = call.optional_input("linear_bias", given.attr("linear_bias")),
-      .workspace_bytes = nb::cast<std::optional<int64_t>>(given.attr("workspace_bytes")),
-      .matmul = &matmul};
-  if (const nb::object name = given.attr("logits_dtype"); !name.is_none()) {
-    head.options.logits_dtype = float_dtype(nb::cast<std::string_view>(name));
+// Casts the head's tensors if autocast asks for it, and returns the Products that multiply them.
+nb::object prepare_products(Invocation& call) {
+  static nb::handle numpy_head;
+  if (!call.has_tensors()) return imported(numpy_head, "logitkit._head").attr("NUMPY_PRODUCTS");
+  if (const nb::handle autocast = call.object("autocast"); !autocast.is_none()) {
+    for (const char* name : {"input", "linear_weight", "linear_bias"}) {
+      const nb::handle tensor = call.object(name);
+      if (tensor.is_none()) continue;
+      call.replace(name, call_python(torch_head().attr("cast"), tensor, autocast));
+    }
   }
-  const nb::object grads = given.attr("grads");
-  head.grads = {call.optional_output("input_grad", grads[0]),
-                call.optional_output("linear_weight_grad", grads[1]),
-                call.optional_output("linear_bias_grad", grads[2])};
-  return head;
+  const ConstView& input = call.input("input");
+  return call_python(torch_head().attr("products"), input.device != Device{},
+                     loaded_torch()->dtypes[static_cast<int>(input.dtype)]);
 }
 
-// Without `loss` this is autograd's backward call.
-void run_loss(nb::handle head, nb::handle target, nb::handle weight, nb::handle normalizer,
-              const LossOptions& given, nb::handle loss, nb::handle stats, nb::handle upstream,
-              nb::handle ranks) {
-  const char* op = lasting_name(std::get<0>(given));
-  Invocation call(op);
-  LentMatmul matmul(head.attr("products"));
-  LinearCrossEntropyRequest request{read_head(call, head, matmul), call.input("target", target),
-                                    call.optional_output("loss", loss),
-                                    call.number_or_input("upstream", upstream)};
-  if (!request.loss) call.discard_faults();
-  if (!stats.is_none()) {
-    request.stats = {call.output("counted", stats[0]), call.output("correct", stats[1]),
-                     call.output("entropy", stats[2])};
+struct Head {
+  explicit Head(Invocation& call)
+      : matmul(prepare_products(call)),
+        operands{call.input("input"),
+                 call.input("linear_weight"),
+                 {.linear_bias = call.optional_input("linear_bias"),
+                  .logits_dtype = call.dtype("logits_dtype"),
+                  .workspace_bytes = call.optional<int64_t>("workspace_bytes"),
+                  .matmul = &matmul}} {}
+
+  // Asks for the gradient of each tensor whose flag "<name><suffix>" is set.
+  void add_gradients(Invocation& call, const std::string& suffix) {
+    LinearGrads& grads = operands.grads;
+    if (call.flag("input" + suffix)) grads.input = call.output("input_grad");
+    if (call.flag("linear_weight" + suffix)) {
+      OutputOptions options;
+      if (call.flag("half_weight_grad")) options.dtype = operands.weight.dtype;
+      grads.linear_weight = call.output("linear_weight_grad", options);
+    }
+    if (call.flag("linear_bias" + suffix)) grads.linear_bias = call.output("linear_bias_grad");
   }
-  const std::optional<VocabularyShard> shard = lent_shard(ranks);
+
+  PythonMatmul matmul;
+  LinearHead operands;
+};
+
+template <bool kIsShard, bool kIsBackward>
+void loss(Invocation& call) {
+  Head head(call);
+  if (kIsBackward || call.flag("is_recorded")) {
+    head.add_gradients(call, kIsBackward ? "_needs_grad" : "_grad_is_early");
+  }
+  LinearCrossEntropyRequest request{head.operands, call.input("target")};
+  if constexpr (kIsBackward) {
+    request.upstream = call.input("upstream");
+  } else {
+    request.loss = call.output("loss", {.dtype = call.dtype("out_dtype")});
+    if (call.flag("return_stats")) {
+      request.stats = {call.output("counted"), call.output("correct"), call.output("entropy")};
+    }
+  }
+  const auto shard = kIsShard ? std::optional(shard_of(call.object("ranks"))) : std::nullopt;
   if (shard) request.head.shard = &*shard;
-  const CrossEntropyOptions options = read_loss_options(call, op, given, weight, normalizer);
-  call.run([&](Context& context) { linear_cross_entropy_call(context, op, request, options); });
+  call.run(linear_cross_entropy_call, call.op(), request, read_loss_options(call));
 }
 
-void run_logprobs(nb::handle given, nb::handle ids_array, const LogprobsOptions& options,
-                  nb::handle logprobs, nb::handle entropy) {
-  Invocation call("linear_token_logprobs");
-  LentMatmul matmul(given.attr("products"));
-  const LinearHead head = read_head(call, given, matmul);
-  const ConstView ids = call.input("ids", ids_array);
-  const TokenLogprobs results = read_results(call, logprobs, entropy);
-  call.run([&](Context& context) {
-    linear_token_logprobs(context, head.input, head.weight, ids, results, read_options(options),
-                          head.options);
-  });
+void logprobs(Invocation& call) {
+  const Head head(call);
+  call.run(linear_token_logprobs, head.operands.input, head.operands.weight, call.input("ids"),
+           logprobs_outputs(call), read_logprobs_options(call), head.operands.options);
 }
 
-void run_logprobs_backward(nb::handle given, nb::handle ids_array, const LogprobsOptions& options,
-                           nb::handle of_logprobs, nb::handle of_entropy) {
-  Invocation call("linear_token_logprobs");
-  LentMatmul matmul(given.attr("products"));
-  const LinearHead head = read_head(call, given, matmul);
-  const ConstView ids = call.input("ids", ids_array);
-  const TokenLogprobsUpstream upstream = read_upstream(call, of_logprobs, of_entropy);
-  call.run([&](Context& context) {
-    linear_token_logprobs_backward(context, head.input, head.weight, ids, upstream, head.grads,
-                                   read_options(options), head.options);
-  });
+void logprobs_backward(Invocation& call) {
+  Head head(call);
+  head.add_gradients(call, "_needs_grad");
+  call.run(linear_token_logprobs_backward, head.operands.input, head.operands.weight,
+           call.input("ids"), read_logprobs_upstream(call), head.operands.grads,
+           read_logprobs_options(call), head.operands.options);
 }
 
-const Bindings kBindings([](nb::module_& module) {
-  module.def("linear_cross_entropy", run_loss, nb::arg("head"), nb::arg("target"),
-             nb::arg("weight").none(), nb::arg("normalizer").none(), nb::arg("options"),
-             nb::arg("loss").none(), nb::arg("stats").none(), nb::arg("upstream") = 1.0,
-             nb::arg("ranks") = nb::none());
-  module.def("linear_token_logprobs", run_logprobs, nb::arg("head"), nb::arg("ids"),
-             nb::arg("options"), nb::arg("logprobs"), nb::arg("entropy").none());
-  module.def("linear_token_logprobs_backward", run_logprobs_backward, nb::arg("head"),
-             nb::arg("ids"), nb::arg("options"), nb::arg("of_logprobs").none(),
-             nb::arg("of_entropy").none());
-});
+const Binding kBindings[] = {{"linear_cross_entropy", loss<false, false>},
+                             {"linear_cross_entropy_backward", loss<false, true>},
+                             {"vocab_parallel_linear_cross_entropy", loss<true, false>},
+                             {"vocab_parallel_linear_cross_entropy_backward", loss<true, true>},
+                             {"linear_token_logprobs", logprobs},
+                             {"linear_token_logprobs_backward", logprobs_backward}};
 
 }  // namespace
 }  // namespace logitkit::python

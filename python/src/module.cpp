@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <exception>
+#include <new>
 #include <vector>
 
 #include "interpreter_exit.h"
@@ -19,35 +20,47 @@ std::vector<void (*)(nb::module_&)>& binders() {
   return all;
 }
 
-void set_python_error(const char* class_name, const Error& error) {
-  const PythonCallback python;
+void raise_as(const char* class_name, const Error& error) {
   const ErrorFacts& facts = error.facts();
   const nb::object type = nb::module_::import_("logitkit._errors").attr(class_name);
   const nb::object raised =
-      python.call(type, error.what(), facts.op, facts.argument, nb::tuple(nb::cast(facts.position)),
+      call_python(type, error.what(), facts.op, facts.argument, nb::tuple(nb::cast(facts.position)),
                   facts.value, facts.bound);
   PyErr_SetObject(type.ptr(), raised.ptr());
 }
 
+// Rethrows every exception that is not one of the library's.
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
-  // nanobind also comes here, with no exception, when it has caught a thread that Python is ending.
+  // When Python ends a thread, the unwinding also arrives here, without an exception.
   sleep_if_python_is_exiting();
   try {
     std::rethrow_exception(thrown);
   } catch (const IndexError& error) {
-    set_python_error("IndexError", error);
+    raise_as("IndexError", error);
   } catch (const TypeError& error) {
-    set_python_error("TypeError", error);
+    raise_as("TypeError", error);
   } catch (const ValueError& error) {
-    set_python_error("ValueError", error);
+    raise_as("ValueError", error);
   } catch (const DeviceError& error) {
-    set_python_error("DeviceError", error);
+    raise_as("DeviceError", error);
   }
 }
 
 }  // namespace
 
 Bindings::Bindings(void (*bind)(nb::module_&)) { binders().push_back(bind); }
+
+void set_python_error() noexcept {
+  try {
+    translate(std::current_exception(), nullptr);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc& error) {
+    PyErr_SetString(PyExc_MemoryError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
 
 }  // namespace logitkit::python
 

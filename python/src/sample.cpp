@@ -1,71 +1,59 @@
 #include "ops/sample.h"
 
-#include <nanobind/stl/string_view.h>
-
-#include <type_traits>
-
 #include "invocation.h"
 
 namespace logitkit::python {
 namespace {
 
-template <class T>
-PerRow<T> per_row(Invocation& call, const char* name, nb::handle value) {
-  if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr())) return call.input(name, value);
-  // The package passes a seed or a step as the int64 with the same bits.
-  return static_cast<T>(nb::cast<std::conditional_t<std::is_integral_v<T>, int64_t, T>>(value));
-}
-
-// `given` holds the package's SETTINGS.
-SampleOptions read_options(Invocation& call, const nb::tuple& given, bool flags) {
-  const auto bits = [&](const char* name, nb::handle value) {
-    return value.is_none() ? std::nullopt : std::optional(per_row<uint64_t>(call, name, value));
+// A filter that is None keeps its default, with which it does nothing.
+SampleOptions read_filters(Invocation& call) {
+  SampleOptions options;
+  const auto read = [&]<class T>(const char* name, PerRow<T>& filter) {
+    if (const auto given = call.number_or_input<T>(name)) filter = *given;
   };
-  return {.seed = bits("seed", given[0]),
-          .step = bits("step", given[1]),
-          .on_invalid = flags ? OnInvalid::kFlag : OnInvalid::kRaise,
-          .temperature = per_row<double>(call, "temperature", given[2]),
-          .top_k = per_row<int64_t>(call, "top_k", given[3]),
-          .top_p = per_row<double>(call, "top_p", given[4]),
-          .min_p = per_row<double>(call, "min_p", given[5]),
-          .bias_ids = call.optional_input("logit_bias", given[9]),
-          .bias_values = call.optional_input("logit_bias", given[10]),
-          .allowed = call.optional_input("allowed", given[11]),
-          .prompt_ids = call.optional_input("prompt_ids", given[12]),
-          .output_ids = call.optional_input("output_ids", given[13]),
-          .repetition_penalty = per_row<double>(call, "repetition_penalty", given[6]),
-          .presence_penalty = per_row<double>(call, "presence_penalty", given[7]),
-          .frequency_penalty = per_row<double>(call, "frequency_penalty", given[8])};
+  read("temperature", options.temperature);
+  read("top_k", options.top_k);
+  read("top_p", options.top_p);
+  read("min_p", options.min_p);
+  options.bias_ids = call.optional_input("bias_ids");
+  options.bias_values = call.optional_input("bias_values");
+  options.allowed = call.optional_input("allowed");
+  options.prompt_ids = call.optional_input("prompt_ids");
+  options.output_ids = call.optional_input("output_ids");
+  read("repetition_penalty", options.repetition_penalty);
+  read("presence_penalty", options.presence_penalty);
+  read("frequency_penalty", options.frequency_penalty);
+  return options;
 }
 
-// `results` is the probabilities, the tokens, or the five fields of the package's SampleResult.
-void run(std::string_view name, nb::handle logits, const nb::tuple& settings, bool flags,
-         const nb::sequence& results) {
-  const char* op = lasting_name(name);
-  Invocation call(op);
-  const ConstView from = call.input("logits", logits);
-  const SampleOptions options = read_options(call, settings, flags);
-  const auto result = [&](int i) { return call.output("result", results[i]); };
-  SampleTargets targets{.counts_steps = name == "Sampler"};
-  if (name == "sampling_probs") {
-    targets.probs = result(0);
-  } else if (nb::len(results) == 1) {
-    targets.outputs = SampleOutputs{result(0)};
-  } else {
-    targets.outputs = SampleOutputs{result(0), result(1), result(2), result(3), result(4)};
-  }
+void run(Invocation& call, const SampleTargets& targets, const SampleOptions& options) {
+  const ConstView& logits = call.input("logits");
   call.run([&](Context& context) {
-    Call claimed(context, op);
-    run_sample(claimed, from, targets, options);
+    Call claimed(context, call.op());
+    run_sample(claimed, logits, targets, options);
   });
 }
 
-const Bindings kBindings([](nb::module_& module) {
-  module.def(
-      "sample", run, nb::arg("op"), nb::arg("logits"), nb::arg("settings"), nb::arg("flags"),
-      nb::arg("results"),
-      nb::sig("def sample(op: str, logits: object, settings: tuple[object, ...], flags: bool, "
-              "results: collections.abc.Sequence[object]) -> None"));
+void draw(Invocation& call, const SampleOutputs& outputs) {
+  SampleOptions options = read_filters(call);
+  options.seed = call.number_or_input<uint64_t>("seed");
+  options.step = call.number_or_input<uint64_t>("step");
+  options.on_invalid = call.flag("flags_invalid_rows") ? OnInvalid::kFlag : OnInvalid::kRaise;
+  run(call, {.outputs = outputs, .counts_steps = call.op() == std::string_view("Sampler")}, options);
+}
+
+const Binding kSample("sample", [](Invocation& call) { draw(call, {call.output("tokens")}); });
+
+const Binding kSampleWithLogprobs("sample_with_logprobs", [](Invocation& call) {
+  draw(call, {.tokens = call.output("tokens"),
+              .status = call.output("status"),
+              .logprobs = call.output("logprobs"),
+              .top_ids = call.output("top_ids", {.shape = {call.get<int64_t>("top_logprobs")}}),
+              .top_logprobs = call.output("top_logprobs")});
+});
+
+const Binding kSamplingProbs("sampling_probs", [](Invocation& call) {
+  run(call, {.probs = call.output("probs")}, read_filters(call));
 });
 
 }  // namespace

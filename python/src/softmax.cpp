@@ -5,28 +5,28 @@
 namespace logitkit::python {
 namespace {
 
-// With `upstream` it is the backward call, and `out` is the gradient.
-template <class Forward, class Backward>
-void define(nb::module_& module, const char* op, Forward forward, Backward backward) {
-  const auto run = [=](nb::handle input, nb::handle out, int dim, nb::handle upstream) {
-    Invocation call(op);
-    const ConstView from = call.input("input", input);
-    const View to = call.output("out", out);
-    const std::optional<ConstView> seed = call.optional_input("upstream", upstream);
-    call.run([&](Context& context) {
-      if (seed) return backward(context, from, *seed, to, dim);
-      forward(context, from, to, dim);
-    });
-  };
-  module.def(op, run, nb::arg("input"), nb::arg("out"), nb::arg("dim"),
-             nb::arg("upstream") = nb::none());
+template <auto kFunction>
+void forward(Invocation& call) {
+  call.run(kFunction, call.input("input"), call.output("out"), call.get<int>("dim"));
 }
 
-const Bindings kBindings([](nb::module_& module) {
-  define(module, "softmax", softmax, softmax_backward);
-  define(module, "log_softmax", log_softmax, log_softmax_backward);
-  define(module, "logsumexp", logsumexp, logsumexp_backward);
-});
+void reduce(Invocation& call) {
+  call.run(logsumexp, call.input("input"), call.output("out", {.keepdim = call.flag("keepdim")}),
+           call.get<int>("dim"));
+}
+
+template <auto kFunction>
+void backward(Invocation& call) {
+  call.run(kFunction, call.input("input"), call.input("upstream"), call.gradient("input_grad"),
+           call.get<int>("dim"));
+}
+
+const Binding kBindings[] = {{"softmax", forward<softmax>},
+                             {"softmax_backward", backward<softmax_backward>},
+                             {"log_softmax", forward<log_softmax>},
+                             {"log_softmax_backward", backward<log_softmax_backward>},
+                             {"logsumexp", reduce},
+                             {"logsumexp_backward", backward<logsumexp_backward>}};
 
 }  // namespace
 }  // namespace logitkit::python

@@ -1,38 +1,39 @@
-#include "token_logprobs.h"
+#include "losses.h"
 
 namespace logitkit::python {
 namespace {
 
-void forward(nb::handle logits_array, nb::handle ids_array, const LogprobsOptions& given,
-             nb::handle logprobs, nb::handle entropy) {
-  Invocation call("token_logprobs");
-  const ConstView logits = call.input("logits", logits_array);
-  const ConstView ids = call.input("ids", ids_array);
-  const TokenLogprobs results = read_results(call, logprobs, entropy);
-  call.run([&](Context& context) {
-    token_logprobs(context, logits, ids, results, read_options(given));
-  });
-}
+const Binding kForward("token_logprobs", [](Invocation& call) {
+  call.run(token_logprobs, call.input("logits"), call.input("ids"), logprobs_outputs(call),
+           read_logprobs_options(call));
+});
 
-void backward(nb::handle logits_array, nb::handle ids_array, const LogprobsOptions& given,
-              nb::handle of_logprobs, nb::handle of_entropy, nb::handle grad_array) {
-  Invocation call("token_logprobs");
-  const ConstView logits = call.input("logits", logits_array);
-  const ConstView ids = call.input("ids", ids_array);
-  const TokenLogprobsUpstream upstream = read_upstream(call, of_logprobs, of_entropy);
-  const View grad = call.output("grad", grad_array);
-  call.run([&](Context& context) {
-    token_logprobs_backward(context, logits, ids, upstream, grad, read_options(given));
-  });
-}
-
-const Bindings kBindings([](nb::module_& module) {
-  module.def("token_logprobs", forward, nb::arg("logits"), nb::arg("ids"), nb::arg("options"),
-             nb::arg("logprobs"), nb::arg("entropy").none());
-  module.def("token_logprobs_backward", backward, nb::arg("logits"), nb::arg("ids"),
-             nb::arg("options"), nb::arg("of_logprobs").none(), nb::arg("of_entropy").none(),
-             nb::arg("grad"));
+const Binding kBackward("token_logprobs_backward", [](Invocation& call) {
+  call.run(token_logprobs_backward, call.input("logits"), call.input("ids"),
+           read_logprobs_upstream(call), call.gradient("logits_grad"), read_logprobs_options(call));
 });
 
 }  // namespace
+
+TokenLogprobsOptions read_logprobs_options(Invocation& call) {
+  return {.temperature = call.get<double>("temperature"),
+          .logit_scale = call.get<double>("logit_scale"),
+          .softcap = call.optional<double>("softcap"),
+          .ignore_index = call.get<int64_t>("ignore_index")};
+}
+
+TokenLogprobs logprobs_outputs(Invocation& call) {
+  TokenLogprobs outputs{call.output("logprobs")};
+  if (call.flag("entropy")) outputs.entropy = call.output("entropy");
+  return outputs;
+}
+
+// Autograd passes None for a result that the loss did not use.
+TokenLogprobsUpstream read_logprobs_upstream(Invocation& call) {
+  TokenLogprobsUpstream upstream{0.0};
+  if (const auto of_logprobs = call.optional_input("upstream")) upstream.logprobs = *of_logprobs;
+  if (const auto of_entropy = call.optional_input("entropy_upstream")) upstream.entropy = *of_entropy;
+  return upstream;
+}
+
 }  // namespace logitkit::python

@@ -1,4 +1,4 @@
-#include "lent.h"
+#include "callbacks.h"
 
 #include <nanobind/ndarray.h>
 
@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "interpreter_exit.h"
+#include "torch.h"
 
 namespace logitkit::python {
 namespace {
@@ -29,32 +30,36 @@ nb::object borrowed(const ConstView& view) {
       .cast(nb::rv_policy::reference);
 }
 
+nb::object borrowed_tensor(const ConstView& view) {
+  const StableTensor stable = StableTensor::wrap(view);
+  return stable ? stable.to_python() : borrowed<nb::pytorch>(view);
+}
+
 }  // namespace
 
-LentMatmul::LentMatmul(nb::handle products)
+PythonMatmul::PythonMatmul(nb::handle products)
     : multiply_(products.attr("multiply")),
       takes_tensors_(nb::cast<bool>(products.attr("takes_tensors"))),
       half_to_half_(nb::cast<bool>(products.attr("half_to_half"))),
       half_to_float_(nb::cast<bool>(products.attr("half_to_float"))) {}
 
-bool LentMatmul::supports(DType operands, DType out) const {
+bool PythonMatmul::supports(DType operands, DType out) const {
   if (operands == real_dtype(operands)) return true;
   return out == operands ? half_to_half_ : half_to_float_;
 }
 
-void LentMatmul::multiply(const Product& product) {
-  const PythonCallback python;
-  const auto array = takes_tensors_ ? borrowed<nb::pytorch> : borrowed<nb::numpy>;
-  python.call(multiply_, array(product.a), array(product.b), array(product.out),
+void PythonMatmul::multiply(const Product& product) {
+  const AcquiredGil gil;
+  const auto array = takes_tensors_ ? borrowed_tensor : borrowed<nb::numpy>;
+  call_python(multiply_, array(product.a), array(product.b), array(product.out),
               product.accumulate);
 }
 
-std::optional<VocabularyShard> lent_shard(nb::handle ranks) {
-  if (ranks.is_none()) return {};
+VocabularyShard shard_of(nb::handle ranks) {
   const auto all_gather = [ranks](const ConstView& own, const View& all) {
-    const PythonCallback python;
+    const AcquiredGil gil;
     const nb::object gather = ranks.attr("all_gather");
-    python.call(gather, borrowed<nb::pytorch>(own), borrowed<nb::pytorch>(all));
+    call_python(gather, borrowed_tensor(own), borrowed_tensor(all));
   };
   return VocabularyShard{
       {nb::cast<int64_t>(ranks.attr("vocab_start")), nb::cast<int64_t>(ranks.attr("vocab_size"))},
