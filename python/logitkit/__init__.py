@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from logitkit._argmax import argmax, argmin, count_nan
 from logitkit._argmax import max as max
 from logitkit._argmax import min as min
-from logitkit._axis import ValuesAndIndices
 from logitkit._check_indices import check_indices
 from logitkit._compare import Comparison, compare
 from logitkit._cross_entropy import cross_entropy, cross_entropy_loss, cross_entropy_with_grad
@@ -32,7 +31,7 @@ from logitkit._sample import (
 )
 from logitkit._softmax import log_softmax, logsumexp, softmax
 from logitkit._token_logprobs import linear_token_logprobs, token_logprobs
-from logitkit._topk import topk
+from logitkit._topk import ValuesAndIndices, topk
 
 if TYPE_CHECKING:
     from logitkit import distributed as distributed

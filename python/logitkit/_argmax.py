@@ -1,12 +1,15 @@
 """The largest and smallest values along an axis, and the count of NaN."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
+from logitkit import _fakes
+from logitkit._arrays import Array
+from logitkit._kinds import AXIS, FLAG, FLOATS, optional
+from logitkit._operator import OneResult, Operator, Results
+from logitkit._topk import TO_CHOSEN_ELEMENTS, ValuesAndIndices, values_and_indices
 
-from logitkit import _arrays, _axis, _native
-from logitkit._arrays import ArrayLike
-from logitkit._axis import Array, ValuesAndIndices
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def argmax(input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
@@ -15,57 +18,43 @@ def argmax(input: Array, dim: int | None = None, keepdim: bool = False) -> Array
     The first NaN wins, and equal values go to the lowest index. To decode greedily use
     `sample(logits, temperature=0)`, which refuses NaN.
     """
-    indices: Array = _search("argmax", input, dim, keepdim)
-    return indices
+    return _ARGMAX.entry()(input, dim=dim, keepdim=keepdim)
 
 
 def argmin(input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     """The index of the smallest value, by the rules of `argmax`: here too the first NaN wins."""
-    indices: Array = _search("argmin", input, dim, keepdim)
-    return indices
+    return _ARGMIN.entry()(input, dim=dim, keepdim=keepdim)
 
 
 def count_nan(input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     """How many values are NaN along `dim`, or in the whole input, as int64."""
-    counts: Array = _search("count_nan", input, dim, keepdim)
-    return counts
+    return _COUNT_NAN.entry()(input, dim=dim, keepdim=keepdim)
 
 
 def max(input: Array, dim: int, keepdim: bool = False) -> ValuesAndIndices:
     """The values at `argmax`, and those indices. Gradients flow to the chosen elements."""
-    return _extreme("max", input, dim, keepdim)
+    return values_and_indices(*_MAX.entry()(input, dim=dim, keepdim=keepdim))
 
 
 def min(input: Array, dim: int, keepdim: bool = False) -> ValuesAndIndices:
     """The values at `argmin`, and those indices. Gradients flow to the chosen elements."""
-    return _extreme("min", input, dim, keepdim)
+    return values_and_indices(*_MIN.entry()(input, dim=dim, keepdim=keepdim))
 
 
-def _search(op: str, input: ArrayLike, dim: int | None, keepdim: bool) -> Any:
-    if dim is not None:
-        dim = _axis.axis(op, dim)
-    if _arrays.is_tensor(input):
-        import logitkit._torch.argmax as with_torch
-
-        return with_torch.search(input, op, dim, bool(keepdim))
-    array = _arrays.as_floats(op, "input", input)
-    # A decode loop's case comes first, as a microsecond shows there.
-    is_last = dim == -1 and not keepdim
-    out = np.empty(
-        array.shape[:-1] if is_last else _axis.reduced_shape(array.shape, dim, keepdim), np.int64
-    )
-    getattr(_native, op)(array, out, dim)
-    return out
+def _fake_search(input: "Tensor", dim: int | None, keepdim: bool) -> "Tensor":
+    return _fakes.empty(input, _fakes.reduced(input.shape, dim, keepdim), "int64")
 
 
-def _extreme(op: str, input: ArrayLike, dim: int, keepdim: bool) -> ValuesAndIndices:
-    dim = _axis.axis(op, dim)
-    if _arrays.is_tensor(input):
-        import logitkit._torch.argmax as with_torch
+def _fake_extreme(input: "Tensor", dim: int, keepdim: bool, **_: object) -> tuple["Tensor", ...]:
+    indices = _fake_search(input, dim, keepdim)
+    return _fakes.empty(input, indices.shape), indices
 
-        return ValuesAndIndices(*with_torch.extreme(input, op, dim, bool(keepdim)))
-    array = _arrays.as_floats(op, "input", input)
-    shape = _axis.reduced_shape(array.shape, dim, keepdim)
-    result = ValuesAndIndices(np.empty(shape, array.dtype), np.empty(shape, np.int64))
-    getattr(_native, op)(array, *result, dim)
-    return result
+
+_SEARCH = {"input": FLOATS, "dim": optional(AXIS), "keepdim": FLAG}
+_ARGMAX = Operator[OneResult]("argmax", _SEARCH, ["out"], _fake_search)
+_ARGMIN = Operator[OneResult]("argmin", _SEARCH, ["out"], _fake_search)
+_COUNT_NAN = Operator[OneResult]("count_nan", _SEARCH, ["out"], _fake_search)
+
+_EXTREME = {**_SEARCH, "dim": AXIS}
+_MAX = Operator[Results]("max", _EXTREME, ["values", "indices"], _fake_extreme, TO_CHOSEN_ELEMENTS)
+_MIN = Operator[Results]("min", _EXTREME, ["values", "indices"], _fake_extreme, TO_CHOSEN_ELEMENTS)

@@ -1,19 +1,24 @@
 """Accepts NumPy arrays, and whatever NumPy makes an array of. Nothing here imports torch."""
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy import typing as npt
 
 from logitkit import _errors, _masked
 
 if TYPE_CHECKING:
     import torch
 
-NumpyArray: TypeAlias = NDArray[Any]
-# A NumPy array, a torch tensor, or a number or nested lists of numbers.
-ArrayLike: TypeAlias = Any
+NumpyArray: TypeAlias = npt.NDArray[Any]
+# A function returns the kind of array that it is given.
+Array = TypeVar("Array", NumpyArray, "torch.Tensor")
+# An array, a tensor, a number, or nested lists of numbers.
+ArrayLike: TypeAlias = "npt.ArrayLike | torch.Tensor"
+DTypeLike: TypeAlias = "npt.DTypeLike | torch.dtype | None"
+# An array or a tensor in a NamedTuple, which cannot be generic before Python 3.11.
+Field: TypeAlias = Any
 
 FLOAT_NAMES = ("float32", "float16", "bfloat16", "float64")
 
@@ -25,15 +30,19 @@ def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
     return module is not None and isinstance(value, module.Tensor)
 
 
-def as_array(op: str, name: str, value: ArrayLike) -> NumpyArray:
-    """`value` as an array that C++ can read, which is a copy only if its memory is unfit."""
+def is_autocasting(tensor: "torch.Tensor") -> bool:
+    return bool(sys.modules["torch"].is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"))
+
+
+def as_array(op: str, name: str, value: object) -> NumpyArray:
+    """`value` as an array that C++ can read. A misaligned or byte-swapped one is copied."""
     array = value if type(value) is np.ndarray else _convert(op, name, value)
     if array.dtype.isnative and array.flags.aligned:
         return array
     return array.astype(array.dtype.newbyteorder("="))
 
 
-def as_ids(op: str, name: str, value: ArrayLike) -> NumpyArray:
+def as_ids(op: str, name: str, value: object) -> NumpyArray:
     """as_array, except that a list without floats always holds integers."""
     array = as_array(op, name, value)
     if array.dtype.kind != "f" or not isinstance(value, (list, tuple)):
@@ -49,25 +58,33 @@ def as_ids(op: str, name: str, value: ArrayLike) -> NumpyArray:
     return entries.astype(np.uint64 if highest >= 1 << 63 else np.int64)
 
 
-def as_floats(op: str, name: str, value: ArrayLike) -> NumpyArray:
+def as_floats(op: str, name: str, value: object) -> NumpyArray:
     """as_array, except that a list of integers holds floats."""
     array = as_array(op, name, value)
     is_integer_list = isinstance(value, (list, tuple)) and array.dtype.kind == "i"
     return array.astype(np.float64) if is_integer_list else array
 
 
+def as_mask(op: str, name: str, value: object) -> NumpyArray:
+    """as_array, except that an empty list holds bools."""
+    array = as_array(op, name, value)
+    return array.astype(bool) if isinstance(value, (list, tuple)) and array.size == 0 else array
+
+
 def as_output(op: str, name: str, value: object) -> NumpyArray:
     if isinstance(value, np.ndarray):
         _masked.refuse(op, name, value)
+        if not value.flags.writeable:
+            raise _errors.refusal(_errors.ValueError, op, name, None, "is read-only.")
         return value
     kind = type(value).__name__
     why = f"is a {kind}, but must be a NumPy array, as the input is."
     raise _errors.refusal(_errors.TypeError, op, name, kind, why)
 
 
-def float_dtype(op: str, name: str, value: Any) -> "np.dtype[Any]":
+def float_dtype(op: str, name: str, value: object) -> "np.dtype[np.generic]":
     try:
-        dtype: np.dtype[Any] = np.dtype(value)
+        dtype: np.dtype[np.generic] = np.dtype(value)  # type: ignore[call-overload]
         if dtype.name in FLOAT_NAMES and dtype.isnative:
             return dtype
     except TypeError:
@@ -76,7 +93,7 @@ def float_dtype(op: str, name: str, value: Any) -> "np.dtype[Any]":
     raise _errors.refusal(_errors.TypeError, op, name, str(value), why)
 
 
-def _convert(op: str, name: str, value: ArrayLike) -> NumpyArray:
+def _convert(op: str, name: str, value: object) -> NumpyArray:
     _masked.refuse(op, name, value)
     if is_tensor(value):
         if value.device.type != "cpu":

@@ -2,10 +2,25 @@
 
 from dataclasses import dataclass
 
-from logitkit import _arrays, _errors, _native, _options
+from logitkit import _arrays, _errors, _options
 from logitkit._arrays import ArrayLike
+from logitkit._definition import Definition
+from logitkit._kinds import ARRAY, FLAG, INTEGER, NUMBER, optional
 
 RULES = ("close", "cann")  # In the order of C++'s CompareRule.
+
+_COMPARE = Definition(
+    "compare",
+    {
+        "actual": ARRAY,
+        "golden": ARRAY,
+        "rule": INTEGER,
+        "atol": optional(NUMBER),
+        "rtol": optional(NUMBER),
+        "equal_nan": FLAG,
+    },
+    results=["fields"],
+)
 
 
 @dataclass(frozen=True)
@@ -70,17 +85,23 @@ def compare(
     if not isinstance(rule, str) or rule not in RULES:
         why = f'is {rule!r}, but must be "close" or "cann".'
         raise _errors.refusal(_errors.ValueError, op, "rule", rule, why)
-    atol = None if atol is None else _options.number(op, "atol", atol)
-    rtol = None if rtol is None else _options.number(op, "rtol", rtol)
     like = actual if _arrays.is_tensor(actual) else golden
-    sides = _side("actual", actual, like), _side("golden", golden, like)
-    return Comparison(**_native.compare(*sides, RULES.index(rule), atol, rtol, bool(equal_nan)))
+    fields = _COMPARE.run(
+        atol=None if atol is None else _options.number(op, "atol", atol),
+        rtol=None if rtol is None else _options.number(op, "rtol", rtol),
+        actual=_side("actual", actual, like),
+        golden=_side("golden", golden, like),
+        rule=RULES.index(rule),
+        equal_nan=bool(equal_nan),
+    )
+    assert isinstance(fields, dict)
+    return Comparison(**fields)
 
 
-def _side(name: str, value: ArrayLike, like: ArrayLike) -> ArrayLike:
+def _side(name: str, value: ArrayLike, like: object) -> object:
     """An array goes to the GPU if `like` is there. On the CPU each side is read where it lies."""
-    if not (_arrays.is_tensor(value) or (_arrays.is_tensor(like) and like.is_cuda)):
+    if not (_arrays.is_tensor(like) and (like.is_cuda or _arrays.is_tensor(value))):
         return _arrays.as_array("compare", name, value)
-    from logitkit._torch import tensors
+    import logitkit._torch.tensors as tensors
 
-    return tensors.as_tensor("compare", name, value, like).detach().resolve_neg()
+    return tensors.as_tensor("compare", name, value, like).resolve_neg()

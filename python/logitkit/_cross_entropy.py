@@ -1,23 +1,24 @@
-"""Cross-entropy's public functions, and their NumPy side."""
+"""Cross-entropy of logits."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+import math
+import sys
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from logitkit import _arrays, _native
-from logitkit._arrays import ArrayLike, NumpyArray
-from logitkit._loss_options import LossOptions, loss_options
+from logitkit import _arrays, _fakes, _native
+from logitkit._arrays import Array, ArrayLike, DTypeLike
+from logitkit._definition import Arguments, Gradients
+from logitkit._kinds import ARRAY, INT32, LOSS_PARAMETERS, NUMBER_OR_FLOATS, OUTPUT, optional
+from logitkit._operator import Operator, Results
 
 if TYPE_CHECKING:
     import torch
-
-Array = TypeVar("Array", NumpyArray, "torch.Tensor")
+    from torch import Tensor
 
 
 def cross_entropy(
     input: Array,
     target: ArrayLike,
-    weight: ArrayLike | None = None,
+    weight: "ArrayLike | None" = None,
     *,
     dim: int | None = None,
     ignore_index: int = -100,
@@ -26,8 +27,8 @@ def cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: ArrayLike | None = None,
-    out_dtype: Any = None,
+    normalizer: "ArrayLike | None" = None,
+    out_dtype: DTypeLike = None,
 ) -> Array:
     """The cross-entropy of logits, as torch.nn.functional.cross_entropy. Gradients flow.
 
@@ -51,16 +52,27 @@ def cross_entropy(
         TypeError: An argument has the wrong dtype.
         ValueError: A shape, an option or a device is wrong.
     """
-    options = loss_options(
-        "cross_entropy", dim, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+    loss, _ = _CROSS_ENTROPY.entry()(
+        input,
+        target=target,
+        weight=weight,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        out_dtype=out_dtype,
+        dim=dim,
     )
-    return _loss(input, target, weight, normalizer, options, out_dtype)
+    return loss
 
 
 def cross_entropy_with_grad(
     input: Array,
     target: ArrayLike,
-    weight: ArrayLike | None = None,
+    weight: "ArrayLike | None" = None,
     *,
     dim: int | None = None,
     upstream: ArrayLike = 1.0,
@@ -71,8 +83,8 @@ def cross_entropy_with_grad(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: ArrayLike | None = None,
-    out_dtype: Any = None,
+    normalizer: "ArrayLike | None" = None,
+    out_dtype: DTypeLike = None,
 ) -> tuple[Array, Array]:
     """`cross_entropy` and its gradient with respect to `input`, in one pass and without autograd.
 
@@ -81,79 +93,104 @@ def cross_entropy_with_grad(
             the loss's shape. Pass a loss scale here, before float16 rounds the gradient.
         out: Where the gradient goes. It may be `input` itself, which a failed call leaves as it is.
     """
-    op = "cross_entropy_with_grad"
-    options = loss_options(
-        op, dim, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+    loss, grad = _WITH_GRAD.entry()(
+        input,
+        target=target,
+        weight=weight,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        out_dtype=out_dtype,
+        dim=dim,
+        upstream=upstream,
+        out=out,
     )
-    if _arrays.is_tensor(input):
-        import logitkit._torch.cross_entropy as with_torch
-
-        results: Any = with_torch.loss_and_grad(
-            input, target, weight, normalizer, options, out_dtype, upstream, out
-        )
-    else:
-        operands = _operands(input, target, weight, normalizer, options)
-        loss = _empty_loss(operands[0], options, out_dtype)
-        grad = np.empty_like(operands[0]) if out is None else _arrays.as_output(op, "out", out)
-        _native.cross_entropy(
-            *operands, options, loss, None, _factor(op, "upstream", upstream), grad
-        )
-        results = loss, grad
-    return results[0], results[1]
+    return loss, grad if out is None else out
 
 
 def cross_entropy_loss(
     x: Array, target: ArrayLike, reduction: str = "mean", ignore_index: int = -100
 ) -> Array:
     """`cross_entropy` with CANN Bench's prototype."""
-    options = loss_options("cross_entropy_loss", None, ignore_index, reduction)
-    return _loss(x, target, None, None, options, None)
-
-
-def _loss(
-    input: Array,
-    target: ArrayLike,
-    weight: ArrayLike,
-    normalizer: ArrayLike,
-    options: LossOptions,
-    out_dtype: Any,
-) -> Array:
-    if _arrays.is_tensor(input):
-        import logitkit._torch.cross_entropy as with_torch
-
-        loss: Any = with_torch.loss(input, target, weight, normalizer, options, out_dtype)
-    else:
-        operands = _operands(input, target, weight, normalizer, options)
-        loss = _empty_loss(operands[0], options, out_dtype)
-        _native.cross_entropy(*operands, options, loss)
-    return loss  # type: ignore[no-any-return]
-
-
-def _operands(
-    input: ArrayLike,
-    target: ArrayLike,
-    weight: ArrayLike,
-    normalizer: ArrayLike,
-    options: LossOptions,
-) -> tuple[NumpyArray, NumpyArray, NumpyArray | None, NumpyArray | float | None]:
-    op = options.op
-    return (
-        _arrays.as_array(op, options.input_name, input),
-        _arrays.as_ids(op, "target", target),
-        None if weight is None else _arrays.as_floats(op, "weight", weight),
-        None if normalizer is None else _factor(op, "normalizer", normalizer),
+    loss, _ = _CROSS_ENTROPY_LOSS.entry()(
+        x,
+        target=target,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=0.0,
+        logit_scale=1.0,
+        z_loss=0.0,
     )
+    return loss
 
 
-def _factor(op: str, name: str, value: ArrayLike) -> NumpyArray | float:
-    if isinstance(value, (np.integer, np.floating)):
-        return float(value)
-    return value if isinstance(value, (int, float)) else _arrays.as_floats(op, name, value)
+def autocast_loss(out_dtype: object, **arguments: "Tensor") -> Arguments:
+    """Under autocast the loss of half-precision logits, which come first, is float32."""
+    logits = next(iter(arguments.values()))
+    widens = out_dtype is None and logits.itemsize == 2 and _arrays.is_autocasting(logits)
+    return {"out_dtype": sys.modules["torch"].float32} if widens else {}
 
 
-def _empty_loss(input: NumpyArray, options: LossOptions, out_dtype: Any) -> NumpyArray:
-    if out_dtype is not None:
-        out_dtype = _arrays.float_dtype(options.op, "out_dtype", out_dtype)
-    return np.empty(
-        options.loss_shape(input.shape), input.dtype if out_dtype is None else out_dtype
-    )
+def _positions(input: "Tensor", dim: int | None) -> list[int]:
+    return _fakes.resized(input.shape, (1 if dim is None else dim) % max(input.dim(), 1), None)
+
+
+def _fake_loss(
+    input: "Tensor", dim: int | None, reduction: str, out_dtype: "torch.dtype | None", **_: object
+) -> "Tensor":
+    return _fakes.empty(input, _positions(input, dim) if reduction == "none" else (), out_dtype)
+
+
+def _fake(
+    input: "Tensor", dim: int | None, is_recorded: bool, **others: object
+) -> tuple["Tensor", "Tensor | None"]:
+    loss = _fake_loss(input, dim, **others)  # type: ignore[arg-type]
+    classes = input.shape[(1 if dim is None else dim) % input.dim()] if input.dim() else 0
+    if not is_recorded or classes < _native.fewest_classes_with_stats:
+        return loss, None
+    shape = _native.cross_entropy_stats, math.prod(_positions(input, dim))
+    return loss, _fakes.empty(input, shape, _fakes.real_dtype(input))
+
+
+def _fake_with_grad(
+    input: "Tensor", out: object, **others: object
+) -> tuple["Tensor", "Tensor | None"]:
+    loss = _fake_loss(input, **others)  # type: ignore[arg-type]
+    return loss, _fakes.empty_like(input) if out is None else None
+
+
+_PARAMETERS = {**LOSS_PARAMETERS, "dim": optional(INT32)}
+
+# The gradient is computed only in backward, when the loss scale is known. Stored in forward, in
+# float16, most of it would round to zero.
+_CROSS_ENTROPY = Operator[Results](
+    "cross_entropy",
+    {"input": ARRAY, **_PARAMETERS},
+    ["loss", "stats"],
+    _fake,
+    Gradients(["input", "target"], saved_results=["stats"]),
+    prepare=autocast_loss,
+    follows_autocast=True,
+)
+_CROSS_ENTROPY_LOSS = Operator[Results](
+    "cross_entropy_loss",
+    {"x": ARRAY, **_PARAMETERS},
+    ["loss", "stats"],
+    lambda x, **others: _fake(x, **others),
+    Gradients(["x", "target"], saved_results=["stats"]),
+    prepare=autocast_loss,
+    follows_autocast=True,
+    binding="cross_entropy",
+)
+_WITH_GRAD = Operator[Results](
+    "cross_entropy_with_grad",
+    {"input": ARRAY, **_PARAMETERS, "upstream": NUMBER_OR_FLOATS, "out": OUTPUT},
+    ["loss", "grad"],
+    _fake_with_grad,
+    prepare=autocast_loss,
+    follows_autocast=True,
+)

@@ -1,30 +1,85 @@
-"""The fused head's loss: the public function, and its NumPy side."""
+"""The fused head's loss."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, overload
 
-import numpy as np
+from logitkit import _fakes, _head
+from logitkit._arrays import Array, ArrayLike, DTypeLike, Field
+from logitkit._kinds import FLAG, LOSS_PARAMETERS
+from logitkit._operator import Operator, Results
 
-from logitkit import _arrays, _head, _native
-from logitkit._arrays import ArrayLike
-from logitkit._loss_options import loss_options
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+    from typing_extensions import Unpack
+
+# _torch/head.py sets the flags for the gradients that the forward call computes.
+PARAMETERS = {
+    **_head.PARAMETERS,
+    **LOSS_PARAMETERS,
+    "return_stats": FLAG,
+    **{f"{name}_grad_is_early": FLAG for name in _head.TENSORS},
+}
+RESULTS = ("loss", "counted", "correct", "entropy", *[f"{name}_grad" for name in _head.TENSORS])
 
 
 class TokenStats(NamedTuple):
     """Sums over the counted tokens, each of shape (). They have no gradient."""
 
-    counted: Any
-    correct: Any  # Tokens whose target is the argmax.
-    entropy: Any  # In nats.
+    counted: Field
+    correct: Field  # Tokens whose target is the argmax.
+    entropy: Field  # In nats.
 
 
+class _Options(TypedDict, total=False):
+    linear_bias: "ArrayLike | None"
+    weight: "ArrayLike | None"
+    logits_dtype: DTypeLike
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+    normalizer: "ArrayLike | None"
+    out_dtype: DTypeLike
+    workspace_bytes: int | None
+
+
+@overload
 def linear_cross_entropy(
-    input: ArrayLike,
+    input: Array,
     linear_weight: ArrayLike,
     target: ArrayLike,
     *,
-    linear_bias: ArrayLike | None = None,
-    weight: ArrayLike | None = None,
-    logits_dtype: Any = None,
+    return_stats: Literal[False] = False,
+    **options: "Unpack[_Options]",
+) -> Array: ...
+@overload
+def linear_cross_entropy(
+    input: Array,
+    linear_weight: ArrayLike,
+    target: ArrayLike,
+    *,
+    return_stats: Literal[True],
+    **options: "Unpack[_Options]",
+) -> tuple[Array, TokenStats]: ...
+@overload
+def linear_cross_entropy(
+    input: Array,
+    linear_weight: ArrayLike,
+    target: ArrayLike,
+    *,
+    return_stats: bool,
+    **options: "Unpack[_Options]",
+) -> Array | tuple[Array, TokenStats]: ...
+def linear_cross_entropy(
+    input: Array,
+    linear_weight: ArrayLike,
+    target: ArrayLike,
+    *,
+    linear_bias: "ArrayLike | None" = None,
+    weight: "ArrayLike | None" = None,
+    logits_dtype: DTypeLike = None,
     return_stats: bool = False,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -32,10 +87,10 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: ArrayLike | None = None,
-    out_dtype: Any = None,
+    normalizer: "ArrayLike | None" = None,
+    out_dtype: DTypeLike = None,
     workspace_bytes: int | None = None,
-) -> Any:
+) -> Array | tuple[Array, TokenStats]:
     """`cross_entropy` of `input @ linear_weight.T + linear_bias`, which never exists in full.
 
     Ignored tokens are dropped before the products. Gradients flow to those of the head's three
@@ -56,36 +111,45 @@ def linear_cross_entropy(
 
     The other keywords, and the errors, are those of `cross_entropy`.
     """
-    op = "linear_cross_entropy"
-    options = loss_options(
-        op, None, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+    loss, counted, correct, entropy, *_ = _LINEAR_CROSS_ENTROPY.entry()(
+        input,
+        linear_weight=linear_weight,
+        linear_bias=linear_bias,
+        logits_dtype=logits_dtype,
+        workspace_bytes=workspace_bytes,
+        target=target,
+        weight=weight,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        out_dtype=out_dtype,
+        return_stats=return_stats,
     )
-    arguments = input, linear_weight, linear_bias, logits_dtype, workspace_bytes
-    if _arrays.is_tensor(input):
-        import logitkit._torch.linear_cross_entropy as with_torch
+    return (loss, TokenStats(counted, correct, entropy)) if return_stats else loss
 
-        results = with_torch.loss(
-            arguments, target, weight, normalizer, options, out_dtype, bool(return_stats)
-        )
-        return (results[0], TokenStats(*results[1:4])) if return_stats else results[0]
 
-    head = _head.numpy_head(op, *arguments)
-    if out_dtype is not None:
-        dtype = _arrays.float_dtype(op, "out_dtype", out_dtype)
-    else:
-        dtype = head.input.dtype if logits_dtype is None else logits_dtype
-    loss = np.empty(head.input.shape[:-1] if reduction == "none" else (), dtype)
-    real = np.float64 if head.input.dtype == np.float64 else np.float32
-    stats = TokenStats(np.empty((), np.int64), np.empty((), np.int64), np.empty((), real))
-    if not (normalizer is None or isinstance(normalizer, (int, float))):
-        normalizer = _arrays.as_floats(op, "normalizer", normalizer)
-    _native.linear_cross_entropy(
-        head,
-        _arrays.as_ids(op, "target", target),
-        None if weight is None else _arrays.as_floats(op, "weight", weight),
-        normalizer,
-        options,
-        loss,
-        stats if return_stats else None,
+def _fake(
+    input: "Tensor",
+    reduction: str,
+    logits_dtype: "torch.dtype | None",
+    out_dtype: "torch.dtype | None",
+    return_stats: bool,
+    **others: object,
+) -> tuple["Tensor | None", ...]:
+    shape = input.shape[:-1] if reduction == "none" else ()
+    stats = "int64", "int64", _fakes.real_dtype(input)
+    early = [others[f"{name}_grad_is_early"] for name in _head.TENSORS]
+    return (
+        _fakes.empty(input, shape, out_dtype or logits_dtype),
+        *[_fakes.empty(input, (), dtype) if return_stats else None for dtype in stats],
+        *_head.fake_grads(early, input, **others),  # type: ignore[arg-type]
     )
-    return (loss, stats) if return_stats else loss
+
+
+_LINEAR_CROSS_ENTROPY = Operator[Results](
+    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, _head.GRADIENTS, follows_autocast=True
+)

@@ -1,7 +1,6 @@
 """Refuses masked arrays and tensors, whose hidden values the kernels would read like any other."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,9 @@ def refuse(op: str, name: str, value: object, position: tuple[int, ...] = ()) ->
     )
 
 
-def _first_masked(value: Any, position: tuple[int, ...]) -> tuple[tuple[int, ...], Any] | None:
+def _first_masked(
+    value: object, position: tuple[int, ...]
+) -> tuple[tuple[int, ...], object] | None:
     """The position of the first masked value, and the array or tensor that holds it."""
     if isinstance(value, (list, tuple)):
         # Long lists of plain numbers are common, and this passes them without a loop in Python.
@@ -51,8 +52,9 @@ def _first_masked(value: Any, position: tuple[int, ...]) -> tuple[tuple[int, ...
                 return found
     elif _is_instance(value, "numpy.ma", "MaskedArray"):
         # The mask of a structured array is structured too. Such an array is refused for its dtype.
-        if value.mask.dtype == bool and value.mask.any():
-            within = np.unravel_index(value.mask.argmax(), value.shape)
+        mask = value.mask  # type: ignore[attr-defined]
+        if mask.dtype == bool and mask.any():
+            within = np.unravel_index(mask.argmax(), mask.shape)
             return (*position, *map(int, within)), value
     elif _is_instance(value, "torch.masked", "MaskedTensor"):
         return position, value
@@ -60,7 +62,7 @@ def _first_masked(value: Any, position: tuple[int, ...]) -> tuple[tuple[int, ...
 
 
 def _is_instance(value: object, module_name: str, class_name: str) -> bool:
-    """Imports nothing: until its module is loaded, a class has no instances."""
+    """isinstance without an import: a class has no instances until its module is loaded."""
     if type(value).__name__ in ("ndarray", "Tensor", "int", "float"):
         return False
     return isinstance(value, getattr(sys.modules.get(module_name), class_name, ()))

@@ -4,17 +4,16 @@ Only their types are checked here. Their ranges are checked once, in C++.
 """
 
 import operator
-from typing import Any
 
 from logitkit import _errors, _masked
 
 
-def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
+def integer(op: str, name: str, value: object, bits: int = 64) -> int:
     if type(value) is int and -(1 << 31) <= value < 1 << 31:
         return value
     _masked.refuse(op, name, value)
     try:
-        whole = value if isinstance(value, int) else operator.index(value)
+        whole = value if isinstance(value, int) else operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         why = f"is {value!r}, but must be an integer."
         raise _errors.refusal(_errors.TypeError, op, name, value, why) from None
@@ -24,7 +23,7 @@ def integer(op: str, name: str, value: Any, bits: int = 64) -> int:
     return whole + 0  # Turns a bool into an int.
 
 
-def number(op: str, name: str, value: Any) -> float:
+def number(op: str, name: str, value: object) -> float:
     if type(value) is float:
         return value
     _masked.refuse(op, name, value)
@@ -33,7 +32,7 @@ def number(op: str, name: str, value: Any) -> float:
         raise _errors.refusal(_errors.ValueError, op, name, None, why)
     try:
         if not isinstance(value, (str, bytes)):
-            return float(value)
+            return float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
     why = f"is {value!r}, but must be a number."

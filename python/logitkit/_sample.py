@@ -1,14 +1,23 @@
 """Draws tokens from logits."""
 
 import enum
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import numpy as np
+from logitkit import _arrays, _errors, _fakes
+from logitkit._arrays import Array, ArrayLike, Field
+from logitkit._definition import Arguments
+from logitkit._kinds import FLOATS, INTEGER
+from logitkit._operator import OneResult, Operator, Results
+from logitkit._sample_settings import DRAW, FILTERS, flags_invalid_rows, split_bias
 
-from logitkit import _arrays, _errors, _native, _options
-from logitkit._arrays import ArrayLike
-from logitkit._axis import Array, topk_shape
-from logitkit._sample_settings import Convert, Filters, flags_invalid_rows, sample_settings
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# One value for all rows, or an array or a list with one for each row. A list may hold None.
+PerRow: TypeAlias = "ArrayLike | Sequence[PerRow] | None"
+_Biases: TypeAlias = Mapping[int, float] | Mapping[str, float] | None
+LogitBias: TypeAlias = "_Biases | Sequence[_Biases] | tuple[ArrayLike, ArrayLike]"
 
 
 class SampleStatus(enum.IntEnum):
@@ -25,30 +34,30 @@ class SampleStatus(enum.IntEnum):
 class SampleResult(NamedTuple):
     """What `sample_with_logprobs` returns. A bad row's ids are -1 and its log-probabilities NaN."""
 
-    tokens: Any  # int64, one a row.
-    status: Any  # int32, one a row: a SampleStatus.
-    logprobs: Any  # float32, one a row.
-    top_ids: Any  # int64, `top_logprobs` a row, the most probable first.
-    top_logprobs: Any  # float32, in the same shape.
+    tokens: Field  # int64, one a row.
+    status: Field  # int32, one a row: a SampleStatus.
+    logprobs: Field  # float32, one a row.
+    top_ids: Field  # int64, `top_logprobs` a row, the most probable first.
+    top_logprobs: Field  # float32, in the same shape.
 
 
 def sample(
     logits: Array,
     *,
-    seed: ArrayLike = None,
-    step: ArrayLike = None,
+    seed: PerRow = None,
+    step: PerRow = None,
     on_invalid: str = "raise",
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = None,
-    top_p: ArrayLike = None,
-    min_p: ArrayLike = None,
-    logit_bias: ArrayLike = None,
-    allowed: ArrayLike = None,
-    prompt_ids: ArrayLike = None,
-    output_ids: ArrayLike = None,
-    repetition_penalty: ArrayLike = 1.0,
-    presence_penalty: ArrayLike = 0.0,
-    frequency_penalty: ArrayLike = 0.0,
+    temperature: PerRow = 1.0,
+    top_k: PerRow = None,
+    top_p: PerRow = None,
+    min_p: PerRow = None,
+    logit_bias: LogitBias = None,
+    allowed: PerRow = None,
+    prompt_ids: PerRow = None,
+    output_ids: PerRow = None,
+    repetition_penalty: PerRow = 1.0,
+    presence_penalty: PerRow = 0.0,
+    frequency_penalty: PerRow = 0.0,
 ) -> Array:
     """One token (int64) for each row of `logits`, which has shape (..., vocabulary).
 
@@ -83,96 +92,92 @@ def sample(
         IndexError: An id is outside the vocabulary.
         TypeError: An argument has the wrong type or dtype.
     """
-    filters = Filters(
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        logit_bias,
-        allowed,
-        prompt_ids,
-        output_ids,
-        repetition_penalty,
-        presence_penalty,
-        frequency_penalty,
-    )
-    tokens: Array = _run("sample", logits, seed, step, on_invalid, filters, None)[0]
-    return tokens
+    filters: Arguments = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "logit_bias": logit_bias,
+        "allowed": allowed,
+        "prompt_ids": prompt_ids,
+        "output_ids": output_ids,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }
+    return _SAMPLE.entry()(logits, **_to_draw("sample", logits, seed, step, on_invalid, filters))
 
 
 def sample_with_logprobs(
     logits: Array,
     *,
     top_logprobs: int = 0,
-    seed: ArrayLike = None,
-    step: ArrayLike = None,
+    seed: PerRow = None,
+    step: PerRow = None,
     on_invalid: str = "raise",
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = None,
-    top_p: ArrayLike = None,
-    min_p: ArrayLike = None,
-    logit_bias: ArrayLike = None,
-    allowed: ArrayLike = None,
-    prompt_ids: ArrayLike = None,
-    output_ids: ArrayLike = None,
-    repetition_penalty: ArrayLike = 1.0,
-    presence_penalty: ArrayLike = 0.0,
-    frequency_penalty: ArrayLike = 0.0,
+    temperature: PerRow = 1.0,
+    top_k: PerRow = None,
+    top_p: PerRow = None,
+    min_p: PerRow = None,
+    logit_bias: LogitBias = None,
+    allowed: PerRow = None,
+    prompt_ids: PerRow = None,
+    output_ids: PerRow = None,
+    repetition_penalty: PerRow = 1.0,
+    presence_penalty: PerRow = 0.0,
+    frequency_penalty: PerRow = 0.0,
 ) -> SampleResult:
     """`sample`, with each row's status, its token's log-probability and the `top_logprobs` best.
 
     Log-probabilities are those of `logits` as given, before any filter or temperature.
     """
-    op = "sample_with_logprobs"
-    filters = Filters(
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        logit_bias,
-        allowed,
-        prompt_ids,
-        output_ids,
-        repetition_penalty,
-        presence_penalty,
-        frequency_penalty,
-    )
-    return SampleResult(
-        *_run(op, logits, seed, step, on_invalid, filters, _count(op, top_logprobs))
-    )
+    filters: Arguments = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "logit_bias": logit_bias,
+        "allowed": allowed,
+        "prompt_ids": prompt_ids,
+        "output_ids": output_ids,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }
+    arguments = _to_draw("sample_with_logprobs", logits, seed, step, on_invalid, filters)
+    return SampleResult(*_WITH_LOGPROBS.entry()(logits, top_logprobs=top_logprobs, **arguments))
 
 
 def sampling_probs(
     logits: Array,
     *,
-    temperature: ArrayLike = 1.0,
-    top_k: ArrayLike = None,
-    top_p: ArrayLike = None,
-    min_p: ArrayLike = None,
-    logit_bias: ArrayLike = None,
-    allowed: ArrayLike = None,
-    prompt_ids: ArrayLike = None,
-    output_ids: ArrayLike = None,
-    repetition_penalty: ArrayLike = 1.0,
-    presence_penalty: ArrayLike = 0.0,
-    frequency_penalty: ArrayLike = 0.0,
+    temperature: PerRow = 1.0,
+    top_k: PerRow = None,
+    top_p: PerRow = None,
+    min_p: PerRow = None,
+    logit_bias: LogitBias = None,
+    allowed: PerRow = None,
+    prompt_ids: PerRow = None,
+    output_ids: PerRow = None,
+    repetition_penalty: PerRow = 1.0,
+    presence_penalty: PerRow = 0.0,
+    frequency_penalty: PerRow = 0.0,
 ) -> Array:
     """The probabilities that `sample` draws from, as float32. No gradient flows through them."""
-    filters = Filters(
-        temperature,
-        top_k,
-        top_p,
-        min_p,
-        logit_bias,
-        allowed,
-        prompt_ids,
-        output_ids,
-        repetition_penalty,
-        presence_penalty,
-        frequency_penalty,
-    )
-    probs: Array = _run("sampling_probs", logits, None, None, "raise", filters, None)[0]
-    return probs
+    filters: Arguments = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "logit_bias": logit_bias,
+        "allowed": allowed,
+        "prompt_ids": prompt_ids,
+        "output_ids": output_ids,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }
+    return _SAMPLING_PROBS.entry()(logits, **_with_bias_split("sampling_probs", filters, False))
 
 
 class Sampler:
@@ -187,105 +192,121 @@ class Sampler:
 
     def __init__(
         self,
-        seed: ArrayLike = None,
+        seed: PerRow = None,
         *,
         on_invalid: str = "raise",
-        temperature: ArrayLike = 1.0,
-        top_k: ArrayLike = None,
-        top_p: ArrayLike = None,
-        min_p: ArrayLike = None,
-        logit_bias: ArrayLike = None,
-        allowed: ArrayLike = None,
-        prompt_ids: ArrayLike = None,
-        output_ids: ArrayLike = None,
-        repetition_penalty: ArrayLike = 1.0,
-        presence_penalty: ArrayLike = 0.0,
-        frequency_penalty: ArrayLike = 0.0,
+        temperature: PerRow = 1.0,
+        top_k: PerRow = None,
+        top_p: PerRow = None,
+        min_p: PerRow = None,
+        logit_bias: LogitBias = None,
+        allowed: PerRow = None,
+        prompt_ids: PerRow = None,
+        output_ids: PerRow = None,
+        repetition_penalty: PerRow = 1.0,
+        presence_penalty: PerRow = 0.0,
+        frequency_penalty: PerRow = 0.0,
     ) -> None:
         self.step = 0
         self._seed = seed
         self._on_invalid = on_invalid
-        self._filters = Filters(
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            logit_bias,
-            allowed,
-            prompt_ids,
-            output_ids,
-            repetition_penalty,
-            presence_penalty,
-            frequency_penalty,
-        )
+        self._filters: Arguments = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "logit_bias": logit_bias,
+            "allowed": allowed,
+            "prompt_ids": prompt_ids,
+            "output_ids": output_ids,
+            "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+        }
 
-    def sample(self, logits: Array, **filters: Any) -> Array:
+    def sample(self, logits: Array, **filters: "PerRow | LogitBias") -> Array:
         """The next tokens. `filters`, such as `allowed`, replace the Sampler's for this call."""
-        tokens: Array = self._next(logits, filters, None)[0]
+        tokens = _NEXT.entry()(logits, **self._arguments(logits, filters))
+        self.step += 1
         return tokens
 
     def sample_with_logprobs(
-        self, logits: Array, *, top_logprobs: int = 0, **filters: Any
+        self, logits: Array, *, top_logprobs: int = 0, **filters: "PerRow | LogitBias"
     ) -> SampleResult:
         """The next tokens, as `logitkit.sample_with_logprobs` returns them."""
-        return SampleResult(*self._next(logits, filters, _count("Sampler", top_logprobs)))
-
-    def _next(self, logits: ArrayLike, changes: dict[str, Any], num_top: int | None) -> Any:
-        for name in changes:
-            if name not in Filters._fields:
-                why = f"is no filter. They are {', '.join(Filters._fields)}."
-                raise _errors.refusal(_errors.TypeError, "Sampler", name, None, why)
-        filters = self._filters._replace(**changes) if changes else self._filters
-        results = _run("Sampler", logits, self._seed, self.step, self._on_invalid, filters, num_top)
+        arguments = self._arguments(logits, filters)
+        results = _NEXT_WITH_LOGPROBS.entry()(logits, top_logprobs=top_logprobs, **arguments)
         self.step += 1
-        return results
+        return SampleResult(*results)
+
+    def _arguments(self, logits: object, changes: Mapping[str, object]) -> Arguments:
+        for name in changes:
+            if name not in self._filters:
+                why = f"is no filter. They are {', '.join(self._filters)}."
+                raise _errors.refusal(_errors.TypeError, "Sampler", name, None, why)
+        filters = {**self._filters, **changes}
+        return _to_draw("Sampler", logits, self._seed, self.step, self._on_invalid, filters)
 
 
-def _count(op: str, top_logprobs: Any) -> int:
-    count = _options.integer(op, "top_logprobs", top_logprobs)
-    if count < 0:
-        why = f"is {count}, but must be at least 0."
-        raise _errors.refusal(_errors.ValueError, op, "top_logprobs", count, why)
-    return count
-
-
-def _place(op: str, name: str, value: Any, convert: Convert) -> Any:
-    return convert(op, name, value)
-
-
-def _run(
-    op: str,
-    logits: ArrayLike,
-    seed: ArrayLike,
-    step: ArrayLike,
-    on_invalid: str,
-    filters: Filters,
-    num_top: int | None,
-) -> Any:
-    """Returns a sequence of results. `num_top` is None for a call without log-probabilities."""
+def _to_draw(
+    op: str, logits: object, seed: object, step: object, on_invalid: str, filters: Arguments
+) -> Arguments:
+    """Turns `filters` into the arguments of an operator that draws."""
     flags = flags_invalid_rows(op, on_invalid)
-    is_tensor = _arrays.is_tensor(logits)
-    if not is_tensor:
-        logits = _arrays.as_floats(op, "logits", logits)
-    # Before its outputs are allocated, however large it is.
-    if num_top and logits.ndim > 0 and num_top > logits.shape[-1]:
-        why = f"asks for {num_top} tokens, but the vocabulary has {logits.shape[-1]}."
-        raise _errors.refusal(_errors.ValueError, op, "top_logprobs", num_top, why)
-    if is_tensor:
+    if type(seed) is not int and _arrays.is_tensor(logits):
         import logitkit._torch.sample as with_torch
 
-        return with_torch.sample(op, logits, seed, step, flags, filters, num_top)
+        temperature = filters["temperature"]
+        is_greedy = isinstance(temperature, (int, float)) and temperature == 0
+        if seed is not None:
+            seed = with_torch.with_fresh_seeds(op, seed, logits, is_greedy)
+        elif not is_greedy:
+            seed, step = with_torch.fresh_seeds((), logits), 0 if step is None else step
+    filters["seed"], filters["step"], filters["flags_invalid_rows"] = seed, step, flags
+    return _with_bias_split(op, filters, flags)
 
-    settings = sample_settings(op, _place, seed, step, flags, filters)
-    rows = logits.shape[:-1]
-    results: list[Any]
-    if op == "sampling_probs":
-        results = [np.empty(logits.shape, np.float32)]
-    else:
-        results = [np.empty(rows, np.int64)]
-    if num_top is not None:
-        top = topk_shape(logits.shape, num_top, -1)
-        results += [np.empty(rows, np.int32), np.empty(rows, np.float32)]
-        results += [np.empty(top, np.int64), np.empty(top, np.float32)]
-    _native.sample(op, logits, settings, flags, results)
-    return results
+
+def _with_bias_split(op: str, filters: Arguments, flags: bool) -> Arguments:
+    bias = filters.pop("logit_bias")
+    if bias is not None:
+        filters["bias_ids"], filters["bias_values"] = split_bias(op, bias, flags)
+    return filters
+
+
+def _fake_tokens(logits: "Tensor", **_: object) -> "Tensor":
+    return _fakes.empty(logits, logits.shape[:-1], "int64")
+
+
+def _fake_result(logits: "Tensor", top_logprobs: int, **_: object) -> tuple["Tensor", ...]:
+    rows, top = logits.shape[:-1], _fakes.top(logits.shape, top_logprobs, -1)
+    return (
+        *[_fakes.empty(logits, rows, dtype) for dtype in ("int64", "int32", "float32")],
+        *[_fakes.empty(logits, top, dtype) for dtype in ("int64", "float32")],
+    )
+
+
+def _fake_probs(logits: "Tensor", **_: object) -> "Tensor":
+    return _fakes.empty(logits, logits.shape, "float32")
+
+
+_PROBS = {"logits": FLOATS, **FILTERS}
+_TOKENS = {**_PROBS, **DRAW}
+_RESULT = {**_TOKENS, "top_logprobs": INTEGER}
+
+_SAMPLING_PROBS = Operator[OneResult]("sampling_probs", _PROBS, ["probs"], _fake_probs)
+_SAMPLE = Operator[OneResult]("sample", _TOKENS, ["tokens"], _fake_tokens)
+_WITH_LOGPROBS = Operator[Results](
+    "sample_with_logprobs", _RESULT, SampleResult._fields, _fake_result
+)
+# A Sampler's errors name it and its step.
+_NEXT = Operator[OneResult](
+    "sample_next", _TOKENS, ["tokens"], _fake_tokens, op="Sampler", binding="sample"
+)
+_NEXT_WITH_LOGPROBS = Operator[Results](
+    "sample_next_with_logprobs",
+    _RESULT,
+    SampleResult._fields,
+    _fake_result,
+    op="Sampler",
+    binding="sample_with_logprobs",
+)

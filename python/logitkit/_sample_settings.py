@@ -1,83 +1,26 @@
-"""Turns the sampler's keywords into the numbers and arrays that the extension takes.
+"""The sampler's parameters, and the lists, maps and numbers that they take.
 
-Only their types are checked here. torch.compile traces through all of it.
+Only types are checked here. torch.compile traces through all of it.
 """
 
 import operator
 import secrets
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
 from logitkit import _arrays, _errors, _masked, _options
+from logitkit._arrays import NumpyArray
+from logitkit._kinds import ARRAY, FLAG, FLOATS, IDS, Kind, optional
 
-# One of _arrays' conversions.
-Convert: TypeAlias = Callable[[str, str, Any], Any]
-# (op, name, value, convert) to an array of the logits' kind, on their device.
-Place: TypeAlias = Callable[[str, str, Any, Convert], Any]
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LISTS = (list, tuple, range)
 # A bad key of `logit_bias` becomes this id when bad rows are flagged. The kernels would skip -1 as
 # padding, and an id beyond int64 cannot reach them.
 _FLAGGED_ID = -2
-
-
-# What `sample_settings` returns, which the extension reads by position.
-NUMBERS = (
-    "seed",
-    "step",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
-SETTINGS = (*NUMBERS, "bias_ids", "bias_values", "allowed", "prompt_ids", "output_ids")
-
-
-class Filters(NamedTuple):
-    """The keywords that all sampling functions take, as they were given."""
-
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    min_p: Any
-    logit_bias: Any
-    allowed: Any
-    prompt_ids: Any
-    output_ids: Any
-    repetition_penalty: Any
-    presence_penalty: Any
-    frequency_penalty: Any
-
-
-def sample_settings(
-    op: str, place: Place, seed: Any, step: Any, flags: bool, given: Filters
-) -> tuple[Any, ...]:
-    """The values of SETTINGS. A decode loop calls it for each token, so floats pass at once."""
-    heat, top_k, top_p, min_p, bias, allowed, prompt, output, repeat, presence, frequency = given
-    return (
-        None if seed is None else _integers(op, place, "seed", seed, _seed),
-        None if step is None else _integers(op, place, "step", step, _bits),
-        heat if type(heat) is float else _numbers(op, place, "temperature", heat, 1.0),
-        0 if top_k is None else _integers(op, place, "top_k", top_k, _top_k),
-        top_p if type(top_p) is float else _numbers(op, place, "top_p", top_p, 1.0),
-        0.0 if min_p is None else _numbers(op, place, "min_p", min_p, 0.0),
-        repeat if type(repeat) is float else _numbers(op, place, "repetition_penalty", repeat, 1.0),
-        presence
-        if type(presence) is float
-        else _numbers(op, place, "presence_penalty", presence, 0.0),
-        frequency
-        if type(frequency) is float
-        else _numbers(op, place, "frequency_penalty", frequency, 0.0),
-        *((None, None) if bias is None else _bias(op, place, bias, flags)),
-        None if allowed is None else place(op, "allowed", allowed, _arrays.as_array),
-        None if prompt is None else _ids(op, place, "prompt_ids", prompt),
-        None if output is None else _ids(op, place, "output_ids", output),
-    )
 
 
 def flags_invalid_rows(op: str, on_invalid: object) -> bool:
@@ -87,43 +30,41 @@ def flags_invalid_rows(op: str, on_invalid: object) -> bool:
     return on_invalid == "flag"
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> "TypeGuard[NumpyArray | Tensor]":
     return isinstance(value, np.ndarray) or _arrays.is_tensor(value)
 
 
-def _map(function: Callable[[Any], Any], nested: Any) -> Any:
+def _map(function: Callable[[object], object], nested: object) -> object:
     if isinstance(nested, _LISTS):
         return [_map(function, entry) for entry in nested]
     return function(nested)
 
 
-def _numbers(op: str, place: Place, name: str, value: Any, neutral: float) -> Any:
-    if value is None:
-        return neutral
-    if isinstance(value, _LISTS):
-        value = _map(lambda one: neutral if one is None else _options.number(op, name, one), value)
-    elif not _is_array(value):
-        return _options.number(op, name, value)
-    return place(op, name, value, _arrays.as_floats)
+def _numbers(neutral: float) -> Kind:
+    """One number, or one for each row. In a list, None stands for `neutral`."""
+
+    def simplify(op: str, name: str, value: object) -> object:
+        if _is_array(value):
+            return value
+        return _map(lambda one: neutral if one is None else _options.number(op, name, one), value)
+
+    return optional(FLOATS)._replace(simplify=simplify, number_form="number")
 
 
-def _integers(
-    op: str, place: Place, name: str, value: Any, read: Callable[[str, str, Any], int]
-) -> Any:
-    if type(value) is int and 0 <= value < 1 << 63:
-        return value
-    if isinstance(value, _LISTS):
-        value = _map(lambda one: read(op, name, one), value)
-    elif not _is_array(value):
-        return read(op, name, value)
-    return place(op, name, value, _arrays.as_ids)
+def _integers(read: Callable[[str, str, object], int]) -> Kind:
+    """One integer, or one for each row."""
+
+    def simplify(op: str, name: str, value: object) -> object:
+        return value if _is_array(value) else _map(lambda one: read(op, name, one), value)
+
+    return optional(IDS)._replace(simplify=simplify, number_form="integer")
 
 
-def _top_k(op: str, name: str, value: Any) -> int:
+def _top_k(op: str, name: str, value: object) -> int:
     return 0 if value is None else _options.integer(op, name, value)
 
 
-def _bits(op: str, name: str, value: Any) -> int:
+def _bits(op: str, name: str, value: object) -> int:
     """A signed or unsigned 64-bit integer, as the int64 with its bits."""
     if isinstance(value, np.integer):
         value = operator.index(value)
@@ -132,11 +73,11 @@ def _bits(op: str, name: str, value: Any) -> int:
     return _options.integer(op, name, value)
 
 
-def _seed(op: str, name: str, value: Any) -> int:
+def _seed(op: str, name: str, value: object) -> int:
     return _bits(op, name, secrets.randbits(64) if value is None else value)
 
 
-def split_seeds(op: str, seeds: Any) -> tuple[Any, Any] | None:
+def split_seeds(op: str, seeds: object) -> tuple[object, object] | None:
     """For a list of seeds that holds None: the list with 0 in those places, and their mask."""
     if not isinstance(seeds, _LISTS) or not _holds_none(seeds):
         return None
@@ -144,28 +85,29 @@ def split_seeds(op: str, seeds: Any) -> tuple[Any, Any] | None:
     return given, _map(lambda one: one is None, seeds)
 
 
-def _holds_none(nested: Any) -> bool:
+def _holds_none(nested: object) -> bool:
     return any(_holds_none(one) for one in nested) if isinstance(nested, _LISTS) else nested is None
 
 
-def _padded(rows: list[list[Any]], padding: float) -> list[list[Any]]:
+def _padded(rows: Sequence[Sequence[object]], padding: float) -> list[list[object]]:
     longest = max([len(row) for row in rows] + [1])
-    return [row + [padding] * (longest - len(row)) for row in rows]
+    return [[*row, *[padding] * (longest - len(row))] for row in rows]
 
 
-def _ids(op: str, place: Place, name: str, value: Any) -> Any:
+def _ids(op: str, name: str, value: object) -> object:
+    """Pads ragged lists with -1."""
     if isinstance(value, _LISTS):
         if len(value) == 0:
             return None
-        first: Any = value[0]
+        first: object = value[0]
         if first is None or isinstance(first, _LISTS) or (_is_array(first) and first.ndim > 0):
             rows = [_row_of_ids(op, name, i, row) for i, row in enumerate(value)]
             is_deeper = any(len(row) > 0 and isinstance(row[0], _LISTS) for row in rows)
             value = rows if is_deeper else _padded(rows, -1)
-    return place(op, name, value, _arrays.as_ids)
+    return value
 
 
-def _row_of_ids(op: str, name: str, index: int, row: Any) -> list[Any]:
+def _row_of_ids(op: str, name: str, index: int, row: object) -> list[object]:
     if row is None or isinstance(row, _LISTS):
         return [] if row is None else list(row)
     _masked.refuse(op, name, row, (index,))
@@ -175,10 +117,10 @@ def _row_of_ids(op: str, name: str, index: int, row: Any) -> list[Any]:
     raise _errors.refusal(_errors.TypeError, op, name, type(row).__name__, why)
 
 
-def _bias(op: str, place: Place, value: Any, flags: bool) -> tuple[Any, Any]:
-    name = "logit_bias"
-    ids: Any
-    biases: Any
+def split_bias(op: str, value: object, flags: bool) -> tuple[object, object]:
+    """`logit_bias` as its ids and its biases."""
+    ids: object
+    biases: object
     if isinstance(value, Mapping):
         if len(value) == 0:
             return None, None
@@ -198,16 +140,18 @@ def _bias(op: str, place: Place, value: Any, flags: bool) -> tuple[Any, Any]:
             f"is a {kind}, but must be a map from id to bias, a list with one for each row, or a "
             "pair of arrays (ids, biases)."
         )
-        raise _errors.refusal(_errors.TypeError, op, name, kind, why)
-    return place(op, name, ids, _arrays.as_ids), place(op, name, biases, _arrays.as_floats)
+        raise _errors.refusal(_errors.TypeError, op, "logit_bias", kind, why)
+    return ids, biases
 
 
-def _entries(op: str, biases: Any, flags: bool) -> tuple[list[int], list[float]]:
+def _entries(
+    op: str, biases: Mapping[object, object], flags: bool
+) -> tuple[list[int], list[float]]:
     ids = [_bias_id(op, key, flags) for key in biases]
     return ids, [_options.number(op, "logit_bias", bias) for bias in biases.values()]
 
 
-def _bias_id(op: str, key: Any, flags: bool) -> int:
+def _bias_id(op: str, key: object, flags: bool) -> int:
     if type(key) is int and 0 <= key < 1 << 63:
         return key
     if isinstance(key, str):  # JSON has no other keys.
@@ -223,3 +167,20 @@ def _bias_id(op: str, key: Any, flags: bool) -> int:
         why = "has the id -1, outside the vocabulary. Ids do not count from the end."
         raise _errors.refusal(_errors.IndexError, op, "logit_bias", -1, why)
     return token
+
+
+FILTERS = {
+    "temperature": _numbers(1.0),
+    "top_k": _integers(_top_k),
+    "top_p": _numbers(1.0),
+    "min_p": _numbers(0.0),
+    "bias_ids": optional(IDS)._replace(label="logit_bias"),
+    "bias_values": optional(FLOATS)._replace(label="logit_bias"),
+    "allowed": optional(ARRAY),
+    "prompt_ids": optional(IDS)._replace(simplify=_ids),
+    "output_ids": optional(IDS)._replace(simplify=_ids),
+    "repetition_penalty": _numbers(1.0),
+    "presence_penalty": _numbers(0.0),
+    "frequency_penalty": _numbers(0.0),
+}
+DRAW = {"seed": _integers(_seed), "step": _integers(_bits), "flags_invalid_rows": FLAG}

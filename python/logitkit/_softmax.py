@@ -1,12 +1,16 @@
 """softmax, log_softmax and logsumexp."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
+from logitkit import _arrays, _fakes
+from logitkit._arrays import Array
+from logitkit._definition import Arguments, Gradients
+from logitkit._kinds import AXIS, FLAG, FLOATS, Kind
+from logitkit._operator import OneResult, Operator
 
-from logitkit import _arrays, _axis, _native
-from logitkit._arrays import ArrayLike
-from logitkit._axis import Array
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def softmax(input: Array, dim: int = -1) -> Array:
@@ -14,33 +18,38 @@ def softmax(input: Array, dim: int = -1) -> Array:
 
     -inf has probability 0. A row that holds NaN or +inf, or nothing but -inf, becomes NaN.
     """
-    result: Array = _run("softmax", input, dim, None)
-    return result
+    return _SOFTMAX.entry()(input, dim=dim)
 
 
 def log_softmax(input: Array, dim: int = -1) -> Array:
     """The logarithm of `softmax`, accurate also where a probability is close to 1."""
-    result: Array = _run("log_softmax", input, dim, None)
-    return result
+    return _LOG_SOFTMAX.entry()(input, dim=dim)
 
 
 def logsumexp(input: Array, dim: int = -1, keepdim: bool = False) -> Array:
     """log(sum(exp(input))) along `dim`, as torch.logsumexp. Gradients flow."""
-    result: Array = _run("logsumexp", input, dim, bool(keepdim))
-    return result
+    return _LOGSUMEXP.entry()(input, dim=dim, keepdim=keepdim)
 
 
-def _run(op: str, input: ArrayLike, dim: int, keepdim: bool | None) -> Any:
-    """`keepdim` is None for a result in the input's shape."""
-    dim = _axis.axis(op, dim)
-    if _arrays.is_tensor(input):
-        import logitkit._torch.softmax as with_torch
+def _autocast(input: "Tensor", **_: object) -> Arguments:
+    """PyTorch's autocast runs these in float32 on a GPU, and leaves them alone on a CPU."""
+    widens = input.is_cuda and input.is_floating_point() and input.itemsize == 2
+    return {"input": input.float()} if widens and _arrays.is_autocasting(input) else {}
 
-        return with_torch.softmax(input, op, dim, keepdim)
-    array = _arrays.as_floats(op, "input", input)
-    if keepdim is None:
-        out = np.empty_like(array)
-    else:
-        out = np.empty(_axis.reduced_shape(array.shape, dim, keepdim), array.dtype)
-    getattr(_native, op)(array, out, dim)
-    return out
+
+def _fake_logsumexp(input: "Tensor", dim: int, keepdim: bool, **_: object) -> "Tensor":
+    return _fakes.empty(input, _fakes.reduced(input.shape, dim, keepdim))
+
+
+def _define(name: str, fake: Callable[..., object], **more: Kind) -> Operator[OneResult]:
+    # Backward reads the input and not the result, which callers may change in place.
+    parameters = {"input": FLOATS, "dim": AXIS, **more}
+    gradients = Gradients(["input"])
+    return Operator(
+        name, parameters, ["out"], fake, gradients, prepare=_autocast, follows_autocast=True
+    )
+
+
+_SOFTMAX = _define("softmax", _fakes.empty_like)
+_LOG_SOFTMAX = _define("log_softmax", _fakes.empty_like)
+_LOGSUMEXP = _define("logsumexp", _fake_logsumexp, keepdim=FLAG)

@@ -1,25 +1,45 @@
-"""Log-probabilities and entropy: the public functions, and their NumPy side."""
+"""The log-probabilities of chosen tokens, and the entropy."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-import numpy as np
+from logitkit import _fakes, _head
+from logitkit._arrays import Array, ArrayLike, DTypeLike
+from logitkit._definition import Gradients
+from logitkit._kinds import FLAG, FLOATS, IDS, INTEGER, NUMBER, optional
+from logitkit._operator import Operator, Results
 
-from logitkit import _arrays, _head, _native
-from logitkit._arrays import ArrayLike, NumpyArray
-from logitkit._options import integer, number
+if TYPE_CHECKING:
+    from torch import Tensor
+    from typing_extensions import Unpack
 
 
-class LogprobsOptions(NamedTuple):
-    """In the order in which the extension and the torch operators take them."""
-
+class _Options(TypedDict, total=False):
     temperature: float
     logit_scale: float
     softcap: float | None
     ignore_index: int
 
 
+class _HeadOptions(_Options, total=False):
+    linear_bias: "ArrayLike | None"
+    logits_dtype: DTypeLike
+    workspace_bytes: int | None
+
+
+@overload
 def token_logprobs(
-    logits: ArrayLike,
+    logits: Array, ids: ArrayLike, *, entropy: Literal[False] = False, **options: "Unpack[_Options]"
+) -> Array: ...
+@overload
+def token_logprobs(
+    logits: Array, ids: ArrayLike, *, entropy: Literal[True], **options: "Unpack[_Options]"
+) -> tuple[Array, Array]: ...
+@overload
+def token_logprobs(
+    logits: Array, ids: ArrayLike, *, entropy: bool, **options: "Unpack[_Options]"
+) -> Array | tuple[Array, Array]: ...
+def token_logprobs(
+    logits: Array,
     ids: ArrayLike,
     *,
     temperature: float = 1.0,
@@ -27,7 +47,7 @@ def token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     entropy: bool = False,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """The log-probability of one token in each row, from one pass over it. Gradients flow.
 
     Args:
@@ -48,62 +68,104 @@ def token_logprobs(
         TypeError: An argument has the wrong dtype.
         ValueError: A shape, an option or a device is wrong.
     """
-    op = "token_logprobs"
-    options = _logprobs_options(op, temperature, logit_scale, softcap, ignore_index)
-    if _arrays.is_tensor(logits):
-        import logitkit._torch.token_logprobs as with_torch
+    logprobs, entropies = _TOKEN_LOGPROBS.entry()(
+        logits,
+        ids=ids,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        entropy=entropy,
+    )
+    return (logprobs, entropies) if entropy else logprobs
 
-        results: Any = with_torch.logprobs(logits, ids, bool(entropy), options)
-    else:
-        rows = _arrays.as_floats(op, "logits", logits)
-        results = _empty_results(rows, entropy)
-        _native.token_logprobs(rows, _arrays.as_ids(op, "ids", ids), options, *results)
-    return results if entropy else results[0]
 
-
+@overload
 def linear_token_logprobs(
-    input: ArrayLike,
+    input: Array,
     linear_weight: ArrayLike,
     ids: ArrayLike,
     *,
-    linear_bias: ArrayLike | None = None,
-    logits_dtype: Any = None,
+    entropy: Literal[False] = False,
+    **options: "Unpack[_HeadOptions]",
+) -> Array: ...
+@overload
+def linear_token_logprobs(
+    input: Array,
+    linear_weight: ArrayLike,
+    ids: ArrayLike,
+    *,
+    entropy: Literal[True],
+    **options: "Unpack[_HeadOptions]",
+) -> tuple[Array, Array]: ...
+@overload
+def linear_token_logprobs(
+    input: Array,
+    linear_weight: ArrayLike,
+    ids: ArrayLike,
+    *,
+    entropy: bool,
+    **options: "Unpack[_HeadOptions]",
+) -> Array | tuple[Array, Array]: ...
+def linear_token_logprobs(
+    input: Array,
+    linear_weight: ArrayLike,
+    ids: ArrayLike,
+    *,
+    linear_bias: "ArrayLike | None" = None,
+    logits_dtype: DTypeLike = None,
     temperature: float = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
     entropy: bool = False,
     workspace_bytes: int | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`token_logprobs` of `input @ linear_weight.T + linear_bias`, which never exists in full.
 
     The head's arguments are those of `linear_cross_entropy`. Backward computes the logits again.
     """
-    op = "linear_token_logprobs"
-    options = _logprobs_options(op, temperature, logit_scale, softcap, ignore_index)
-    arguments = input, linear_weight, linear_bias, logits_dtype, workspace_bytes
-    if _arrays.is_tensor(input):
-        import logitkit._torch.token_logprobs as with_torch
-
-        results: Any = with_torch.linear_logprobs(arguments, ids, bool(entropy), options)
-    else:
-        head = _head.numpy_head(op, *arguments)
-        results = _empty_results(head.input, entropy)
-        _native.linear_token_logprobs(head, _arrays.as_ids(op, "ids", ids), options, *results)
-    return results if entropy else results[0]
-
-
-def _logprobs_options(
-    op: str, temperature: Any, logit_scale: Any, softcap: Any, ignore_index: Any
-) -> LogprobsOptions:
-    return LogprobsOptions(
-        number(op, "temperature", temperature),
-        number(op, "logit_scale", logit_scale),
-        None if softcap is None else number(op, "softcap", softcap),
-        integer(op, "ignore_index", ignore_index),
+    logprobs, entropies = _LINEAR_TOKEN_LOGPROBS.entry()(
+        input,
+        linear_weight=linear_weight,
+        linear_bias=linear_bias,
+        logits_dtype=logits_dtype,
+        workspace_bytes=workspace_bytes,
+        ids=ids,
+        temperature=temperature,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        entropy=entropy,
     )
+    return (logprobs, entropies) if entropy else logprobs
 
 
-def _empty_results(rows: NumpyArray, entropy: bool) -> tuple[NumpyArray, NumpyArray | None]:
-    logprobs = np.empty(rows.shape[:-1], np.float64 if rows.dtype == np.float64 else np.float32)
-    return logprobs, np.empty_like(logprobs) if entropy else None
+def _fake(logits: "Tensor", entropy: bool, **_: object) -> tuple["Tensor", "Tensor | None"]:
+    logprobs = _fakes.empty(logits, logits.shape[:-1], _fakes.real_dtype(logits))
+    return logprobs, _fakes.empty_like(logprobs) if entropy else None
+
+
+_PARAMETERS = {
+    "ids": IDS,
+    "temperature": NUMBER,
+    "logit_scale": NUMBER,
+    "softcap": optional(NUMBER),
+    "ignore_index": INTEGER,
+    "entropy": FLAG,
+}
+_TOKEN_LOGPROBS = Operator[Results](
+    "token_logprobs",
+    {"logits": FLOATS, **_PARAMETERS},
+    ["logprobs", "entropy"],
+    _fake,
+    Gradients(["logits"], more_results=["entropy"]),
+)
+_LINEAR_TOKEN_LOGPROBS = Operator[Results](
+    "linear_token_logprobs",
+    {**_head.PARAMETERS, **_PARAMETERS},
+    ["logprobs", "entropy"],
+    lambda input, **others: _fake(input, **others),
+    _head.GRADIENTS._replace(more_results=["entropy"]),
+    follows_autocast=True,
+)

@@ -1,9 +1,25 @@
 """The k largest values along an axis."""
 
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
-from logitkit import _arrays, _axis, _native, _options
-from logitkit._axis import Array, ValuesAndIndices
+from logitkit import _fakes
+from logitkit._arrays import Array, Field
+from logitkit._definition import Gradients
+from logitkit._kinds import AXIS, FLOATS, INTEGER
+from logitkit._operator import Operator, Results
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Each value's gradient goes to the element that its index names. max and min do the same.
+TO_CHOSEN_ELEMENTS = Gradients(["input"], saves_first=False, saved_results=["indices"])
+
+
+class ValuesAndIndices(NamedTuple):
+    """What `max`, `min` and `topk` return. The indices are int64."""
+
+    values: Field
+    indices: Field
 
 
 def topk(input: Array, k: int, dim: int = -1) -> ValuesAndIndices:
@@ -12,13 +28,24 @@ def topk(input: Array, k: int, dim: int = -1) -> ValuesAndIndices:
     NaN ranks above +inf, and equal values go by lowest index. A `k` above the axis's size is a
     ValueError.
     """
-    k, dim = _options.integer("topk", "k", k), _axis.axis("topk", dim)
-    if _arrays.is_tensor(input):
-        import logitkit._torch.topk as with_torch
+    return values_and_indices(*_TOPK.entry()(input, k=k, dim=dim))
 
-        return ValuesAndIndices(*with_torch.topk(input, k, dim))
-    array = _arrays.as_floats("topk", "input", input)
-    shape = _axis.topk_shape(array.shape, k, dim)
-    values, indices = np.empty(shape, array.dtype), np.empty(shape, np.int64)
-    _native.topk(array, k, values, indices, dim)
-    return ValuesAndIndices(values, indices)
+
+def values_and_indices(values: Field, indices: Field) -> ValuesAndIndices:
+    """Backward keeps the indices, so the caller gets a copy that it may change."""
+    is_recorded = getattr(values, "requires_grad", False)
+    return ValuesAndIndices(values, indices.clone() if is_recorded else indices)
+
+
+def _fake(input: "Tensor", k: int, dim: int, **_: object) -> tuple["Tensor", "Tensor"]:
+    shape = _fakes.top(input.shape, k, dim)
+    return _fakes.empty(input, shape), _fakes.empty(input, shape, "int64")
+
+
+_TOPK = Operator[Results](
+    "topk",
+    {"input": FLOATS, "k": INTEGER, "dim": AXIS},
+    ["values", "indices"],
+    _fake,
+    TO_CHOSEN_ELEMENTS,
+)

@@ -65,7 +65,9 @@ void backward(Invocation& call) {
   request.stats_in = call.optional_input("stats");
   request.upstream = call.input("upstream");
   const std::string logits = call.first_name();
-  if (call.flag(logits + "_needs_grad")) request.grads.input = call.gradient(logits + "_grad");
+  if (kIsShard || call.flag(logits + "_needs_grad")) {
+    request.grads.input = call.gradient(logits + "_grad");
+  }
   if (!kIsShard && call.flag("target_needs_grad")) {
     request.grads.target = call.gradient("target_grad");
   }

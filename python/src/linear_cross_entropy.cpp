@@ -21,7 +21,7 @@ nb::object prepare_products(Invocation& call) {
     for (const char* name : {"input", "linear_weight", "linear_bias"}) {
       const nb::handle tensor = call.object(name);
       if (tensor.is_none()) continue;
-      call.replace(name, call_python(torch_head().attr("cast"), tensor, autocast));
+      call.replace(name, call_python(torch_head().attr("autocast_to"), tensor, autocast));
     }
   }
   const ConstView& input = call.input("input");

@@ -5,11 +5,18 @@
 namespace logitkit::python {
 namespace {
 
+template <class T>
+std::optional<PerRow<T>> per_row(Invocation& call, const char* name) {
+  const auto given = call.number_or_input<T>(name);
+  if (!given) return {};
+  return std::visit([](const auto& value) { return PerRow<T>(value); }, *given);
+}
+
 // A filter that is None keeps its default, with which it does nothing.
 SampleOptions read_filters(Invocation& call) {
   SampleOptions options;
   const auto read = [&]<class T>(const char* name, PerRow<T>& filter) {
-    if (const auto given = call.number_or_input<T>(name)) filter = *given;
+    if (const auto given = per_row<T>(call, name)) filter = *given;
   };
   read("temperature", options.temperature);
   read("top_k", options.top_k);
@@ -36,8 +43,8 @@ void run(Invocation& call, const SampleTargets& targets, const SampleOptions& op
 
 void draw(Invocation& call, const SampleOutputs& outputs) {
   SampleOptions options = read_filters(call);
-  options.seed = call.number_or_input<uint64_t>("seed");
-  options.step = call.number_or_input<uint64_t>("step");
+  options.seed = per_row<uint64_t>(call, "seed");
+  options.step = per_row<uint64_t>(call, "step");
   options.on_invalid = call.flag("flags_invalid_rows") ? OnInvalid::kFlag : OnInvalid::kRaise;
   run(call, {.outputs = outputs, .counts_steps = call.op() == std::string_view("Sampler")}, options);
 }

@@ -55,7 +55,7 @@ class Linear : public Matmul {
   }
 
  private:
-  Entry entry_;
+  const Entry& entry_;
   lk_linear_options given_;
 };
 

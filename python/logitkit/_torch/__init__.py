@@ -1,1 +1,1 @@
-"""The torch side of each operator. Imported only once a tensor has been seen."""
+"""What operators need for torch tensors. It is imported only once a tensor has been seen."""

@@ -5,26 +5,11 @@ on tensors, but as a custom operator's argument it fixes the value and compiles 
 So a changing float is multiplied into a float64 tensor on the CPU, and the operator gets that.
 """
 
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-
-_FLOAT_TYPE = re.compile(r"\b(?:float|Scalar)(?=\?? )")
-
-
-def places_in(schema: str | None) -> tuple[int, ...]:
-    """The indices of a schema's arguments that are floats."""
-    arguments = (schema or "").partition(") ->")[0].split(", ")
-    return tuple(i for i, argument in enumerate(arguments) if _FLOAT_TYPE.search(argument))
-
-
-def tensor_schema(schema: str) -> str:
-    """`schema` with a tensor in place of each float."""
-    return _FLOAT_TYPE.sub("Tensor", schema)
 
 
 def is_changing(value: object) -> bool:
@@ -39,15 +24,15 @@ def is_changing(value: object) -> bool:
     return type(value) is float and not has_static_value(value)
 
 
-def as_tensor(value: Any) -> Tensor:
+def as_tensor(value: object) -> Tensor:
     """A number, or nested lists of numbers, as float64 on the CPU."""
     if isinstance(value, (list, tuple)):
         return torch.stack([as_tensor(entry) for entry in value])
-    product: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * value
-    return product
+    assert isinstance(value, (int, float))
+    return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
-def with_tensors(arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+def with_tensors(arguments: Sequence[object], places: Sequence[int]) -> list[object]:
     """`arguments` with a tensor in place of each number at `places`."""
     return [
         as_tensor(one) if i in places and isinstance(one, (int, float)) else one

@@ -1,14 +1,14 @@
 """Keeps the torch operators that logitkit calls from hanging in a forked child.
 
-OpenMP keeps a team of threads for each thread that calls it. A fork copies the forking thread and
-its record of the team, but not the team, so that thread's next parallel operator waits for ever. A
-new thread gets a new team.
+OpenMP keeps a pool of workers for each thread that calls it. A fork copies the forking thread and
+its record of the pool, but not the workers, so that thread's next parallel operator waits for ever.
+A new thread gets a new pool.
 """
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from logitkit import _native
 _Result = TypeVar("_Result")
 
 
-def call(function: Callable[..., _Result], tensor: Tensor, *others: Any) -> _Result:
+def call(function: Callable[..., _Result], tensor: Tensor, *others: object) -> _Result:
     """`function(tensor, *others)`, on a new thread if torch's threads would hang on this one."""
     if not (_native.in_forked_child() and _may_hang(tensor)):
         return function(tensor, *others)

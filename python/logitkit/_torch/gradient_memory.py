@@ -15,17 +15,13 @@ import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage
 
 from logitkit import _native
-from logitkit._torch import tensors
 
-# glibc reuses smaller blocks itself.
-_SMALLEST_KEPT_BYTES = 32 << 20
 _MOST_SPARE_BLOCKS = 2
 
 # Older releases of torch cannot move memory from one storage to another.
@@ -44,10 +40,10 @@ class _ReusableStorage(torch.UntypedStorage):
             _give_back(self)
 
 
-def _made_plain(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method`, which first gives its storage torch's own type, and so ends its reuse."""
+def _made_plain(method: Callable[..., object]) -> Callable[..., object]:
+    """Wraps `method` so that it first gives its storage torch's own type, which ends its reuse."""
 
-    def call(storage: torch.UntypedStorage, *arguments: Any, **keywords: Any) -> Any:
+    def call(storage: torch.UntypedStorage, *arguments: object, **keywords: object) -> object:
         storage.__class__ = torch.UntypedStorage
         return method(storage, *arguments, **keywords)
 
@@ -60,33 +56,19 @@ for _name in ("__reduce__", "clone", "cpu", "to"):
 ForkingPickler.register(_ReusableStorage, _made_plain(reduce_storage))
 
 
-def empty(like: Tensor, size: Sequence[int], order: list[int]) -> Tensor:
-    """An output with the dtype and device of `like`, whose axes lie in memory in `order`."""
-    if _is_kept(like, math.prod(size)):
-        return _in_a_block(like, torch.empty_permuted(size, order, device="meta"))
-    return tensors.advised(torch.empty_permuted(size, order, dtype=like.dtype, device=like.device))
+def fresh(like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A result on the device of `like`. The extension calls this under an older torch."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
 
 
-def empty_like(like: Tensor) -> Tensor:
-    """An output with the shape, dtype and order of axes of `like`."""
-    if _is_kept(like, like.numel()):
-        return _in_a_block(like, torch.empty_like(like, device="meta"))
-    return tensors.empty_like(like)
-
-
-def _is_kept(like: Tensor, count: int) -> bool:
-    # A fake tensor has no memory, and perhaps symbolic sizes.
-    return (
-        type(like) in tensors.PLAIN_TYPES
-        and count * like.itemsize >= _SMALLEST_KEPT_BYTES
-        and like.is_cpu
-        and CAN_REUSE
-    )
-
-
-def _in_a_block(like: Tensor, layout: Tensor) -> Tensor:
-    storage = _moved(_take(layout.numel() * like.itemsize), _ReusableStorage)
-    return tensors.advised(like.new_empty(0).set_(storage, 0, layout.shape, layout.stride()))
+def reused(
+    like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """A large gradient on the CPU, with dense `strides`. The extension calls this."""
+    if not CAN_REUSE:
+        return fresh(like, shape, strides, dtype)
+    storage = _moved(_take(math.prod(shape) * dtype.itemsize), _ReusableStorage)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
 
 def _take(nbytes: int) -> torch.UntypedStorage:
@@ -102,7 +84,11 @@ def _take(nbytes: int) -> torch.UntypedStorage:
 
 def _give_back(storage: torch.UntypedStorage) -> None:
     # The program may have resized the storage, shared it, or fixed its size by calling numpy().
-    if storage.nbytes() < _SMALLEST_KEPT_BYTES or storage.is_shared() or not storage.resizable():
+    if (
+        storage.nbytes() < _native.smallest_kept_bytes
+        or storage.is_shared()
+        or not storage.resizable()
+    ):
         return
     if _address_space_is_limited():
         _spare.clear()

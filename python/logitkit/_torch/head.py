@@ -1,23 +1,22 @@
-"""The fused head for tensors: its operands, its gradients, and the products that torch lends."""
+"""The fused head for tensors: autocast, its gradients, and torch's matmul.
+
+A reduced loss has one number as its upstream gradient. So forward computes the gradients too, while
+it has the logits, and backward only scales these early gradients: three matmuls in place of four.
+"""
 
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from logitkit import _arrays, _head, _native, _runtime
-from logitkit._torch import forks, operators, tensors
-
-# Every operator on a head begins with these: the fields of Operands.
-SCHEMA = (
-    "Tensor input, Tensor linear_weight, Tensor? linear_bias, ScalarType? autocast, "
-    "ScalarType? logits_dtype, int? workspace_bytes, bool half_weight_grad"
-)
-WANTED = "bool for_input, bool for_weight, bool for_bias"
+from logitkit._definition import Arguments
+from logitkit._torch import forks, tensors
+from logitkit._torch.operators import Context, DifferentiableOperator, Tensors
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -25,48 +24,77 @@ _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 class Operands(NamedTuple):
     input: Tensor
     linear_weight: Tensor
-    linear_bias: Tensor | None
-    # The operator casts for itself, so that no cast copy is kept for backward.
     autocast: torch.dtype | None
     logits_dtype: torch.dtype | None
     workspace_bytes: int | None
-    # Whether the weight's gradient is written in half precision at once, with no float32 sum. It
-    # is an argument so that a compiled graph and its kernel agree on that dtype.
-    half_weight_grad: bool = False
 
     def dtype(self) -> torch.dtype:
-        """That of the products' operands. torch 2.10 cannot trace it as a property."""
+        """The dtype of the matmuls' operands. torch 2.10 cannot trace it as a property."""
         return self.autocast or self.input.dtype
 
-    def wanted_grads(self) -> tuple[bool, ...]:
-        enabled = torch.is_grad_enabled()
-        return tuple(enabled and x is not None and x.requires_grad for x in self[:3])
+
+class _HeadContext(Context, Protocol):
+    early_grads: Tensors | None
+    deferred: bool
+    sum_over_ranks: Callable[[Tensor], None] | None
 
 
-SIZE = len(Operands._fields)
+class HeadOperator(DifferentiableOperator):
+    records_natively = False
+
+    def accept(self, given: Arguments) -> Arguments:
+        arguments = super().accept(given)
+        head = _operands(**arguments)  # type: ignore[arg-type]
+        arguments["autocast"] = head.autocast
+        arguments["half_weight_grad"] = _needs_no_weight_sum(head)
+        if "loss" in self.definition.results:
+            if head.autocast is not None and arguments["out_dtype"] is None:
+                arguments["out_dtype"] = torch.float32
+            # In float16 most of a gradient rounds to zero unless it waits for the loss scale.
+            early = arguments["reduction"] != "none" and head.dtype() != torch.float16
+            if early and arguments["is_recorded"]:
+                for name in _head.TENSORS:
+                    arguments[f"{name}_grad_is_early"] = tensors.requires_grad(arguments[name])
+        return arguments
+
+    def save(self, ctx: Context, inputs: Sequence[object], results: Tensor | Tensors) -> None:
+        super().save(ctx, inputs, results)
+        context = cast(_HeadContext, ctx)
+        named = dict(zip(self.definition.results, results, strict=True))
+        early = [named.get(f"{name}_grad") for name in _head.TENSORS]
+        context.early_grads = early if any(grad is not None for grad in early) else None
+        context.deferred = checks_are_deferred()
+        ranks = dict(zip(self.definition.parameters, inputs, strict=True)).get("ranks")
+        context.sum_over_ranks = getattr(ranks, "sum", None)
+
+    def differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
+        context = cast(_HeadContext, ctx)
+        # Early gradients are scaled in place and given away, so a second backward computes its own.
+        sums, context.early_grads = context.early_grads, None
+        factor = upstreams[0]
+        saved = ctx.saved_tensors
+        if sums is None or factor is None or torch.is_grad_enabled():
+            with checking_as_forward(context.deferred):
+                sums, factor = self.compute_grads(ctx, saved, upstreams), None
+        if context.sum_over_ranks is not None and sums[0] is not None:
+            context.sum_over_ranks(sums[0])
+        grads: list[Tensor | None] = [None] * len(self.definition.parameters)
+        for i, (grad, tensor) in enumerate(zip(sums, saved, strict=False)):
+            if grad is not None and tensor is not None:
+                grads[i] = rounded(grad, tensor, factor)
+        return tuple(grads)
 
 
-def operands(
-    op: str,
+def _operands(
     input: Tensor,
-    linear_weight: Any,
-    linear_bias: Any,
-    logits_dtype: Any,
-    workspace_bytes: Any,
+    linear_weight: Tensor,
+    logits_dtype: torch.dtype | None,
+    workspace_bytes: int | None,
+    **_: object,
 ) -> Operands:
-    input = tensors.checked(op, "input", input)
-    casts = tensors.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
-    head = Operands(
-        input,
-        tensors.as_tensor(op, "linear_weight", linear_weight, input, _arrays.as_floats),
-        None
-        if linear_bias is None
-        else tensors.as_tensor(op, "linear_bias", linear_bias, input, _arrays.as_floats),
-        torch.get_autocast_dtype(input.device.type) if casts else None,
-        None if logits_dtype is None else tensors.float_dtype(op, "logits_dtype", logits_dtype),
-        _head.budget(op, workspace_bytes),
-    )
-    return Operands(*head[:-1], _needs_no_weight_sum(head))
+    casts = _arrays.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
+    autocast = torch.get_autocast_dtype(input.device.type) if casts else None
+    return Operands(input, linear_weight, autocast, logits_dtype, workspace_bytes)
 
 
 def _needs_no_weight_sum(head: Operands) -> bool:
@@ -88,55 +116,25 @@ def _needs_no_weight_sum(head: Operands) -> bool:
     return statically_known_true(fits)
 
 
-def real_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype that arithmetic on `tensor` is done in."""
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
-
-
-def empty_grads(head: Operands, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
-    """Where the extension writes the gradients. One that is not wanted has no elements."""
-    real = real_dtype(head.input)
-    dtypes = real, head.dtype() if head.half_weight_grad else real, real
-    return tuple(
-        tensors.empty(head.input, x.shape if wants and x is not None else (0,), dtype)
-        for x, wants, dtype in zip(head[:3], wanted, dtypes, strict=True)
-    )
-
-
-def for_extension(
-    head: Operands, grads: Sequence[Tensor] = (), wanted: Sequence[bool] = ()
-) -> _head.Head:
-    def cast(x: Tensor | None) -> Tensor | None:
-        if x is None:
-            return None
-        casts = head.autocast is not None and x.dtype in _AUTOCAST_DTYPES
-        return tensors.aligned(forks.call(Tensor.to, x, head.autocast) if casts else x)
-
-    name = None if head.logits_dtype is None else str(head.logits_dtype).removeprefix("torch.")
-    return _head.Head(
-        cast(head.input),
-        cast(head.linear_weight),
-        cast(head.linear_bias),
-        name,
-        head.workspace_bytes,
-        products(head.input.is_cuda, head.dtype()),
-        tuple(grad if wants else None for grad, wants in zip(grads, wanted, strict=True))
-        or (None, None, None),
-    )
+def autocast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The extension calls this for each of the head's tensors."""
+    return forks.call(Tensor.to, tensor, dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor
 
 
 def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     """`grad * factor` in the dtype of `like`. It may overwrite `grad`."""
-    direct = operators.can_call_directly(grad, factor)
+    direct = tensors.may_change_in_place(grad, factor)
     if factor is not None and grad.itemsize == 2 and (grad.is_cuda or not direct):
         # A GPU would round a factor that has no axes to half precision before it multiplies.
         factor = factor.reshape(1)
     if not direct:
         return (grad if factor is None else grad * factor).to(like.dtype)
-    out = grad if grad.dtype == like.dtype else tensors.empty(grad, grad.shape, like.dtype)
+    out = grad if grad.dtype == like.dtype else grad.new_empty(grad.shape, dtype=like.dtype)
+    if out is not grad and out.is_cpu:
+        _native.advise_huge_pages(out.data_ptr(), out.nbytes)
     if factor is not None and grad.is_cuda:
         return torch.mul(grad, factor, out=out)
-    if factor is not None and factor != 1:
+    if factor is not None and factor.item() != 1:
         forks.call(Tensor.mul_, grad, factor)
     return out if out is grad else forks.call(Tensor.copy_, out, grad)
 
@@ -148,7 +146,7 @@ def checks_are_deferred() -> bool:
 
 
 def checking_as_forward(deferred: bool) -> contextlib.AbstractContextManager[None]:
-    """For backward, which runs on another thread: it waits for a GPU only if forward did."""
+    """Makes backward, which runs on another thread, wait for a GPU only if forward did."""
     return _runtime.deferred_checks() if deferred else contextlib.nullcontext()
 
 

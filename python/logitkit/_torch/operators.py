@@ -1,160 +1,216 @@
-"""Registers operators with torch, and calls them past its dispatcher where nothing needs it.
+"""An operator on tensors: its registration with torch, and its autograd formula.
 
-The dispatcher costs several small calls' time. The registered operator serves torch.compile,
-tracing, tensor subclasses, and tensors that are lazily negated, conjugated or zero.
+Plain tensors go past torch's dispatcher, which costs as much as several small calls. The registered
+operator serves torch.compile, torch.func, tracing, tensor subclasses, and tensors that are lazily
+negated, conjugated or zero.
 """
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn, Protocol, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from logitkit import _native
-from logitkit._torch import floats, tensors
+from logitkit import _errors, _fakes, _kinds, _native
+from logitkit._definition import Arguments, Definition, Gradients
+from logitkit._kinds import Kind
+from logitkit._torch import registration, tensors
 
-Operator = Callable[..., Any]
+Tensors: TypeAlias = Sequence[Tensor | None]
 
-# What the extension's `way_of` returns.
-_DISPATCHER, _DIRECT, _DIRECT_WITH_AUTOGRAD = range(3)
-
-
-class Autograd(NamedTuple):
-    """The two functions of torch.library's `register_autograd`."""
-
-    save: Callable[[Any, tuple[Any, ...], Any], None]
-    differentiate: Callable[..., Any]
+_SHAPE = Kind("any", _kinds.unchanged)
 
 
-def can_call_directly(*arguments: object) -> bool:
-    """Whether the tensors among `arguments` are plain, and no gradient is to be recorded."""
-    return not is_compiling() and _native.way_of(arguments) == _DIRECT
+class Context(Protocol):
+    """Autograd's `ctx`, with the attribute that we add."""
+
+    saved_tensors: Tensors
+    needs_input_grad: Sequence[bool]
+    settings: Sequence[object]
+
+    def save_for_backward(self, *tensors: object) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
 
 
-def define(
-    name: str,
-    run: Operator,
-    fake: Operator,
-    autograd: Autograd | None = None,
-    *,
-    schema: str | None = None,
-    never_copied: Sequence[int] = (),
-) -> Operator:
-    """Without `autograd` the results have no gradient, whatever the arguments require."""
-    registered = register(name, run, fake, autograd, schema=schema, never_copied=never_copied)
-    with_autograd = run if autograd is None else _function(name, run, autograd)
+class TorchOperator:
+    """The calls of an operator that the native function passes on."""
 
-    def detached(*arguments: Any) -> Any:
-        return registered(*[one.detach() if torch.is_tensor(one) else one for one in arguments])
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.registered = None if definition.fake is None else registration.register(definition)
 
-    dispatched = detached if autograd is None else registered
+    def accept(self, given: Arguments) -> Arguments:
+        arguments = self.definition.accept(given, tensors.accept)
+        if self.definition.prepare is not None:
+            arguments.update(self.definition.prepare(**arguments))
+        return arguments
 
-    def call(*arguments: Any) -> Any:
-        way = _DISPATCHER if is_compiling() else _native.way_of(arguments)
-        if way == _DIRECT:
-            return run(*arguments)
-        return (dispatched if way == _DISPATCHER else with_autograd)(*arguments)
+    def dispatch(self, arguments: Arguments) -> object:
+        """Runs a call whose arguments `accept` has converted."""
+        values = arguments.values()
+        if self.registered is None or (not is_compiling() and _native.are_plain(*values)):
+            return self.run(arguments)
+        return self.run_registered(self.registered, arguments)
 
-    return call
-
-
-def define_backward(
-    name: str, run: Operator, fake: Operator, op: str, *, schema: str | None = None
-) -> Operator:
-    """The backward operator of `op`. Its arguments come from autograd, so none has been checked."""
-    return define(name, _with_readable_arguments(run, schema), fake, once_only(op), schema=schema)
-
-
-def register(
-    name: str,
-    run: Operator,
-    fake: Operator,
-    autograd: Autograd | None = None,
-    *,
-    schema: str | None = None,
-    mutates: Sequence[str] = (),
-    never_copied: Sequence[int] = (),
-) -> Any:
-    """The operator as torch knows it, which always goes through the dispatcher.
-
-    `run` gets an aligned copy of a misaligned tensor, unless `never_copied` has its index.
-    """
-    run = _with_readable_arguments(run, schema, never_copied)
-
-    def custom_op(name: str, schema: str | None, *tags: torch.Tag) -> Any:
-        operator = torch.library.custom_op(
-            f"logitkit::{name}", run, mutates_args=mutates, schema=schema, tags=tags
-        )
-        _keep_registered_at_exit(operator)
-        operator.register_fake(fake)
-        if autograd is not None:
-            operator.register_autograd(autograd.differentiate, setup_context=autograd.save)
-        return operator
-
-    usual, places = custom_op(name, schema), floats.places_in(schema)
-    if schema is None or not places:
-        return usual
-    # A CUDA graph would replay the floats that were read when it was captured.
-    changing = custom_op(
-        f"{name}_changing_floats", floats.tensor_schema(schema), torch.Tag.cudagraph_unsafe
-    )
-
-    def call(*arguments: Any) -> Any:
-        for i in places:
-            # Backward is given the tensors that forward was given.
-            if isinstance(arguments[i], Tensor) or floats.is_changing(arguments[i]):
-                return changing(*floats.with_tensors(arguments, places))
-        return usual(*arguments)
-
-    return call
-
-
-def once_only(op: str) -> Autograd:
-    """For a backward operator of `op`: differentiating it is an error."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise RuntimeError(f"{op}: double backward is not supported.")
-
-    return Autograd(lambda *_, **__: None, refuse)
-
-
-def _keep_registered_at_exit(operator: Any) -> None:
-    """torch would free the operator in an exit function, while daemon threads may still call it."""
-    for reference in weakref.getweakrefs(getattr(operator, "_lib", None)):
-        if isinstance(reference.__callback__, weakref.finalize):
-            reference.__callback__.atexit = False
-
-
-def _with_readable_arguments(
-    run: Operator, schema: str | None, never_copied: Sequence[int] = ()
-) -> Operator:
-    """`run`, after aligning its tensors and turning those that stand for floats into numbers."""
-    places = floats.places_in(schema)
-
-    @functools.wraps(run)  # Without a schema, torch reads the signature.
-    def prepared(*arguments: Any) -> Any:
-        readable = list(arguments)
-        for i, one in enumerate(arguments):
-            if isinstance(one, Tensor) and i not in never_copied:
-                readable[i] = one.item() if i in places else tensors.aligned(one)
-        return run(*readable)
-
-    return prepared
-
-
-def _function(name: str, run: Operator, autograd: Autograd) -> Operator:
-    save = autograd.save
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        results = run(*arguments)
-        save(ctx, arguments, results)
+    def run(self, arguments: Arguments) -> object:
+        results = self.definition.run(*arguments.values())
+        for name, kind in self.definition.arrays.items():
+            # Autograd must learn that values which it may have saved are gone.
+            if kind.form == "output" and isinstance(written := arguments[name], Tensor):
+                torch.autograd.graph.increment_version(written)
         return results
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(autograd.differentiate)}
-    # The name shows in a result's grad_fn.
-    function: Any = type(f"Logitkit_{name}_", (torch.autograd.Function,), methods)
-    apply: Operator = function.apply
-    return apply
+    def run_registered(self, registered: Callable[..., object], arguments: Arguments) -> object:
+        # The results have no gradient, whatever the arguments require.
+        with torch.no_grad():
+            return registered(*arguments.values())
+
+
+class DifferentiableOperator(TorchOperator):
+    """Derives the backward operator, and the formula that calls it, from `Definition.gradients`."""
+
+    # Whether the native function may record a call itself, without `accept`.
+    records_natively = True
+
+    def __init__(self, definition: Definition, gradients: Gradients) -> None:
+        self.definition, self.gradients = definition, gradients
+        self.backward = _backward_definition(definition, gradients, self._dispatch_backward)
+        # torch passes arguments and results by position. These are the positions of the groups.
+        self._saved = slice(0 if gradients.saves_first else 1, len(definition.arrays))
+        self._settings = slice(len(definition.arrays), None)
+        self._saved_results = [definition.results.index(x) for x in gradients.saved_results]
+        self._num_upstreams = 1 + len(gradients.more_results)
+        self._num_grads = len(gradients.of)
+        self._no_grads = (None,) * (len(definition.parameters) - self._num_grads)
+
+        self.registered = self._registered_backward = None
+        if definition.fake is not None:
+            self.registered = registration.register(definition, self.save, self.differentiate)
+            self._registered_backward = registration.register(
+                self.backward, lambda *_: None, self._refuse_double_backward
+            )
+        self._record = self._make_function()
+        if self.records_natively:
+            _native.set_recorder(definition.call, self._record)
+
+    def accept(self, given: Arguments) -> Arguments:
+        arguments = super().accept(given)
+        if torch.is_grad_enabled():
+            for name, kind in self.definition.arrays.items():
+                if tensors.requires_grad(arguments[name]):
+                    if kind.is_constant:
+                        op = self.definition.op
+                        why = "requires a gradient, which is not computed. Detach it."
+                        raise _errors.refusal(_errors.ValueError, op, name, None, why)
+                    arguments["is_recorded"] = True
+        return arguments
+
+    def run(self, arguments: Arguments) -> object:
+        run = self._record if arguments["is_recorded"] else self.definition.run
+        return run(*arguments.values())
+
+    def run_registered(self, registered: Callable[..., object], arguments: Arguments) -> object:
+        return registered(*arguments.values())
+
+    def save(self, ctx: Context, inputs: Sequence[object], results: Tensor | Tensors) -> None:
+        if isinstance(results, tuple):
+            saved = [results[i] for i in self._saved_results]
+            ctx.save_for_backward(*inputs[self._saved], *saved)
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(
+                *[x for x in results[self._num_upstreams :] if x is not None]
+            )
+        else:
+            ctx.save_for_backward(*inputs[self._saved])
+        if self.gradients.saves_first:
+            ctx.settings = inputs[self._settings]
+        else:
+            first: Tensor = inputs[0]  # type: ignore[assignment]
+            ctx.settings = (*inputs[self._settings], first.shape, _fakes.axis_order(first))
+
+    def differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
+        """The gradient of each of the forward call's arguments."""
+        return *self.compute_grads(ctx, ctx.saved_tensors, upstreams), *self._no_grads
+
+    def compute_grads(self, ctx: Context, saved: Tensors, upstreams: Tensors) -> Tensors:
+        """The gradients of the arguments `gradients.of`. One that is not needed is None."""
+        upstreams = upstreams[: self._num_upstreams]
+        if upstreams[0] is None and all(upstream is None for upstream in upstreams):
+            return (None,) * self._num_grads
+        call = self._dispatch_backward if is_dynamo_compiling() else self.backward.call
+        if self._num_grads == 1:
+            return (call(*saved, *upstreams, *ctx.settings),)  # type: ignore[return-value]
+        needed = ctx.needs_input_grad[: self._num_grads]
+        return call(*saved, *upstreams, *ctx.settings, *needed)  # type: ignore[return-value]
+
+    def _dispatch_backward(self, *values: object) -> object:
+        if self._registered_backward is not None:
+            return registration.without_absent(self._registered_backward(*values))
+        if torch.is_grad_enabled():  # Within backward, that means create_graph=True.
+            self._refuse_double_backward()
+        return self.backward.run(
+            *[tensors.aligned(x.resolve_neg()) if isinstance(x, Tensor) else x for x in values]
+        )
+
+    def _refuse_double_backward(self, *_: object) -> NoReturn:
+        raise RuntimeError(f"{self.definition.op}: double backward is not supported.")
+
+    def _make_function(self) -> Callable[..., object]:
+        """An autograd.Function without `setup_context`, which would cost 10 µs a call."""
+        definition, save = self.definition, self.save
+
+        def forward(ctx: Context, *inputs: object) -> object:
+            results: Tensor | Tensors = definition.run(*inputs)  # type: ignore[assignment]
+            save(ctx, inputs, results)
+            return results
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.differentiate)}
+        # The name shows in a result's grad_fn.
+        function = type(f"Logitkit_{definition.name}_", (torch.autograd.Function,), methods)
+        return cast(type[torch.autograd.Function], function).apply
+
+
+def _backward_definition(
+    forward: Definition, gradients: Gradients, general: Callable[..., object]
+) -> Definition:
+    parameters = dict(forward.arrays)
+    parameters.update(dict.fromkeys(gradients.saved_results, _kinds.optional(_kinds.ARRAY)))
+    # Of several upstream gradients, autograd leaves out those that the loss did not use.
+    upstream = _kinds.optional(_kinds.ARRAY) if gradients.more_results else _kinds.ARRAY
+    parameters["upstream"] = upstream
+    parameters.update({f"{name}_upstream": upstream for name in gradients.more_results})
+    # The settings already hold the numbers that stand for arrays.
+    parameters = {name: kind._replace(number_form=None) for name, kind in parameters.items()}
+    parameters.update(forward.settings)
+    if not gradients.saves_first:
+        del parameters[forward.first]
+        parameters.update(shape=_SHAPE, order=_kinds.optional(_SHAPE))
+    if len(gradients.of) > 1:
+        parameters.update({f"{name}_needs_grad": _kinds.FLAG for name in gradients.of})
+
+    def fake_of_saved(**arguments: Tensor) -> object:
+        grads = tuple(
+            _fakes.empty_like(arguments[name])
+            if arguments.get(f"{name}_needs_grad", True)
+            else None
+            for name in gradients.of
+        )
+        return grads if len(grads) > 1 else grads[0]
+
+    return Definition(
+        f"{forward.name}_backward",
+        parameters,
+        [f"{name}_grad" for name in gradients.of],
+        gradients.fake or (fake_of_saved if gradients.saves_first else _fake_of_unsaved),
+        op=forward.op,
+        binding=f"{forward.binding}_backward",
+        general=general,
+    )
+
+
+def _fake_of_unsaved(
+    upstream: Tensor, shape: Sequence[int], order: Sequence[int] | None, **_: object
+) -> Tensor:
+    return _fakes.empty_in_order(upstream, shape, order)

@@ -5,18 +5,39 @@ the classes, and gets the whole loss. Logits never travel. If one rank refuses i
 label, all of them raise. Importing this imports torch.
 """
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from logitkit import _errors, _masked, _native
+from logitkit import _errors, _head, _linear_cross_entropy, _masked
 from logitkit._arrays import ArrayLike
-from logitkit._loss_options import LossOptions, loss_options
-from logitkit._torch import cross_entropy, head, linear_cross_entropy, tensors
+from logitkit._cross_entropy import autocast_loss
+from logitkit._definition import Arguments, Definition, Gradients
+from logitkit._kinds import ANYTHING, ARRAY, INT32, LOSS_PARAMETERS
+from logitkit._torch import registry, tensors
 from logitkit.distributed._ranks import Ranks
 
 __all__ = ["vocab_parallel_cross_entropy", "vocab_parallel_linear_cross_entropy"]
+
+_SHARD_LOSS = registry.for_tensors(
+    Definition(
+        "vocab_parallel_cross_entropy",
+        {"shard": ARRAY, **LOSS_PARAMETERS, "dim": INT32, "ranks": ANYTHING},
+        ["loss", "stats"],
+        gradients=Gradients(["shard"], saved_results=["stats"]),
+        prepare=autocast_loss,
+    )
+)
+_HEAD_LOSS = registry.for_tensors(
+    Definition(
+        "vocab_parallel_linear_cross_entropy",
+        {**_linear_cross_entropy.PARAMETERS, "ranks": ANYTHING},
+        _linear_cross_entropy.RESULTS,
+        gradients=_head.GRADIENTS,
+    )
+)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -26,20 +47,20 @@ def vocab_parallel_cross_entropy(
     *,
     vocab_start: int,
     vocab_size: int,
-    group: Any = None,
-    weight: ArrayLike | None = None,
+    group: "ProcessGroup | None" = None,
+    weight: "ArrayLike | None" = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: ArrayLike | None = None,
-    out_dtype: Any = None,
+    normalizer: "ArrayLike | None" = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`cross_entropy` of logits whose last axis is cut among the ranks. Gradients flow.
 
-    Five numbers a position travel in forward, and nothing in backward.
+    Forward gathers five numbers for each position. Backward exchanges nothing.
 
     Args:
         shard: This rank's logits, of shape (..., classes). Ranks may hold different numbers of
@@ -53,17 +74,27 @@ def vocab_parallel_cross_entropy(
     op = "vocab_parallel_cross_entropy"
     ranks = Ranks(op, group, shard)
     with ranks.together():
-        options = loss_options(
-            op, -1, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+        arguments = _SHARD_LOSS.accept(
+            {
+                "target": target,
+                "weight": weight,
+                "normalizer": normalizer,
+                "ignore_index": ignore_index,
+                "reduction": reduction,
+                "label_smoothing": label_smoothing,
+                "logit_scale": logit_scale,
+                "softcap": softcap,
+                "z_loss": z_loss,
+                "out_dtype": out_dtype,
+                "shard": _local(op, "shard", shard),
+                "dim": -1,
+                "ranks": ranks,
+            }
         )
-        shard = tensors.checked(op, "shard", _local(op, "shard", shard))
-        operands = cross_entropy.accept(shard, target, weight, normalizer, options)
-        if torch.is_grad_enabled():
-            cross_entropy.refuse_constants_with_grad(operands, op)
-        dtype = cross_entropy.loss_dtype(shard, options, out_dtype)
         classes = shard.shape[-1] if shard.ndim else 0
-        ranks.describe(vocab_start, vocab_size, classes, operands.target, (options, shard.dtype))
-        loss: Tensor = _ShardLoss.apply(*operands, options, dtype, ranks)
+        shared = _options(arguments), shard.dtype
+        ranks.describe(vocab_start, vocab_size, classes, cast(Tensor, arguments["target"]), shared)
+        loss, _ = cast(tuple[Tensor, ...], _SHARD_LOSS.dispatch(arguments))
     return loss
 
 
@@ -75,18 +106,18 @@ def vocab_parallel_linear_cross_entropy(
     *,
     vocab_start: int,
     vocab_size: int,
-    group: Any = None,
+    group: "ProcessGroup | None" = None,
     linear_bias: Tensor | None = None,
-    weight: ArrayLike | None = None,
-    logits_dtype: Any = None,
+    weight: "ArrayLike | None" = None,
+    logits_dtype: torch.dtype | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    normalizer: ArrayLike | None = None,
-    out_dtype: Any = None,
+    normalizer: "ArrayLike | None" = None,
+    out_dtype: torch.dtype | None = None,
     workspace_bytes: int | None = None,
 ) -> Tensor:
     """`linear_cross_entropy` of a head whose rows are cut among the ranks. Gradients flow.
@@ -98,25 +129,37 @@ def vocab_parallel_linear_cross_entropy(
     op = "vocab_parallel_linear_cross_entropy"
     ranks = Ranks(op, group, input)
     with ranks.together():
-        options = loss_options(
-            op, None, ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss
+        arguments = _HEAD_LOSS.accept(
+            {
+                "target": target,
+                "weight": weight,
+                "normalizer": normalizer,
+                "ignore_index": ignore_index,
+                "reduction": reduction,
+                "label_smoothing": label_smoothing,
+                "logit_scale": logit_scale,
+                "softcap": softcap,
+                "z_loss": z_loss,
+                "out_dtype": out_dtype,
+                "linear_bias": linear_bias,
+                "logits_dtype": logits_dtype,
+                "workspace_bytes": workspace_bytes,
+                "input": _local(op, "input", input),
+                "linear_weight": _local(op, "linear_weight", linear_weight),
+                "ranks": ranks,
+            }
         )
-        rows = _local(op, "linear_weight", linear_weight)
-        arguments = _local(op, "input", input), rows, linear_bias, logits_dtype, workspace_bytes
-        request = linear_cross_entropy.forward_request(
-            arguments, target, weight, normalizer, options, out_dtype, False
-        )
-        wanted = request.head.wanted_grads()
-        shared = options, input.shape, input.dtype, request.head[3:], wanted[0], any(wanted)
-        ranks.describe(
-            vocab_start, vocab_size, len(rows) if rows.ndim else 0, request.target, shared
-        )
-        loss: Tensor = _HeadLoss.apply(*request.head[:3], request, ranks)
+        classes = len(linear_weight) if linear_weight.ndim else 0
+        modes = [arguments[name] for name in ("autocast", "logits_dtype", "workspace_bytes")]
+        records = arguments["is_recorded"], arguments["is_recorded"] and input.requires_grad
+        shared = _options(arguments), input.shape, input.dtype, modes, records
+        ranks.describe(vocab_start, vocab_size, classes, cast(Tensor, arguments["target"]), shared)
+        loss, *_ = cast(tuple[Tensor, ...], _HEAD_LOSS.dispatch(arguments))
     return loss
 
 
 def _local(op: str, name: str, value: object) -> Tensor:
-    if isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter):
+    if isinstance(value, Tensor) and type(value) in tensors.PLAIN_TYPES:
         return value.resolve_neg()
     _masked.refuse(op, name, value)
     kind = type(value).__name__
@@ -124,64 +167,7 @@ def _local(op: str, name: str, value: object) -> Tensor:
     raise _errors.refusal(_errors.TypeError, op, name, kind, why)
 
 
-def _readable(upstream: Tensor) -> Tensor:
-    return tensors.aligned(upstream.resolve_neg())
-
-
-def _refuse_graph(op: str) -> None:
-    if torch.is_grad_enabled():  # Within backward, that means create_graph=True.
-        raise RuntimeError(f"{op}: double backward is not supported.")
-
-
-class _ShardLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        shard: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        normalizer: Tensor | None,
-        divisor: float | None,
-        options: LossOptions,
-        dtype: torch.dtype,
-        ranks: Ranks,
-    ) -> Tensor:
-        loss = tensors.empty(shard, options.loss_shape(shard.shape), dtype)
-        shape = _native.vocab_parallel_stats, shard.shape[:-1].numel()
-        stats = tensors.empty(shard, shape, head.real_dtype(shard))
-        ctx.save_for_backward(shard, target, weight, normalizer, stats)
-        ctx.settings = divisor, options, ranks
-        by = divisor if normalizer is None else normalizer
-        _native.vocab_parallel_cross_entropy(shard, target, weight, by, options, ranks, loss, stats)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _refuse_graph("vocab_parallel_cross_entropy")
-        shard, target, weight, normalizer, stats = ctx.saved_tensors
-        divisor, options, ranks = ctx.settings
-        by = divisor if normalizer is None else normalizer
-        grad = tensors.empty_like(shard)
-        _native.vocab_parallel_cross_entropy(
-            shard, target, weight, by, options, ranks, None, stats, _readable(upstream), grad
-        )
-        return grad, *[None] * 7
-
-
-class _HeadLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        request, ctx.ranks = arguments[3:]
-        results = linear_cross_entropy.run(request, ctx.ranks)
-        linear_cross_entropy.save(ctx, request, results)
-        return results[0]
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        _refuse_graph("vocab_parallel_linear_cross_entropy")
-        return linear_cross_entropy.differentiate(
-            ctx,
-            None if upstream is None else _readable(upstream),
-            lambda request: linear_cross_entropy.run(request, ctx.ranks),
-            ctx.ranks.sum,
-        )
+def _options(arguments: Arguments) -> list[object]:
+    """The options of the loss that must be the same on every rank."""
+    names = "ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss"
+    return [arguments[name] for name in names]

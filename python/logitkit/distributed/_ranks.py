@@ -4,7 +4,6 @@ import copy
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,25 +14,25 @@ from logitkit._torch import head
 
 
 class Ranks:
-    """A process group, as the extension borrows it.
+    """A process group, whose all-gather the extension calls.
 
-    Each rank checks its own arguments and labels first. Its first exchange, or its failure, then
-    tells the others how that went, so that none is left waiting for a rank that has raised.
+    Each rank checks its own arguments and labels first. The ranks then all-gather an error flag,
+    before their first other exchange or as soon as one fails, so that all raise and none hangs.
     """
 
-    def __init__(self, op: str, group: Any, like: object) -> None:
+    def __init__(self, op: str, group: "dist.ProcessGroup | None", like: object) -> None:
         if not dist.is_initialized() or dist.get_rank(group) < 0:
             why = "does not hold this process. Call torch.distributed.init_process_group first."
             raise _errors.refusal(_errors.ValueError, op, "group", None, why)
         self.op, self.group, self.count = op, group, dist.get_world_size(group)
         self._device = like.device if isinstance(like, Tensor) else torch.device("cpu")
-        # Agreeing means waiting for the GPU, which deferred checks and graphs rule out.
+        # Reading the flags waits for the GPU, which deferred checks and graph capture rule out.
         self._agreed = self._device.type == "cuda" and (
             head.checks_are_deferred() or torch.cuda.is_current_stream_capturing()
         )
 
     def describe(
-        self, vocab_start: Any, vocab_size: Any, classes: int, target: Tensor, shared: object
+        self, vocab_start: object, vocab_size: object, classes: int, target: Tensor, shared: object
     ) -> None:
         """`shared` is whatever else must be the same on every rank."""
         self.vocab_start = _options.integer(self.op, "vocab_start", vocab_start)
@@ -52,7 +51,7 @@ class Ranks:
 
     def all_gather(self, own: Tensor, out: Tensor) -> None:
         self._agree(None)
-        # The group's threads may hold their tensors for longer than this memory is lent.
+        # The group's threads may hold their tensors after the workspace behind `own` is reused.
         out.copy_(self._gathered(own.clone()))
 
     def sum(self, tensor: Tensor) -> None:
@@ -91,12 +90,12 @@ class Ranks:
     def _share(self, error: Exception | None, first: int) -> None:
         """Raises the error of rank `first` on the ranks that have none of their own."""
         known = error is None or isinstance(error, _errors.Error)
-        errors: list[Any] = [None] * self.count
+        errors: list[Exception | None] = [None] * self.count
         own = copy.copy(error) if known else RuntimeError(f"{self.op}: {error!r}")
         dist.all_gather_object(errors, own, group=self.group)
-        if error is None:
-            errors[first].args = (f"{errors[first]} (Found on rank {first}.)",)
-            raise errors[first]
+        if error is None and (found := errors[first]) is not None:
+            found.args = (f"{found} (Found on rank {first}.)",)
+            raise found
 
     def _require_equal(self, values: list[int], argument: str, rule: str) -> None:
         for rank, value in enumerate(values):

@@ -1,9 +1,7 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from logitkit._linear_cross_entropy import linear_cross_entropy
+from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
@@ -21,7 +19,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         num_classes: int,
         *,
         bias: bool = False,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
@@ -54,7 +52,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         *,
         normalizer: Tensor | float | None = None,
         return_stats: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, TokenStats]:
         """`normalizer` changes from step to step, so it is given with the batch."""
         return linear_cross_entropy(
             input,

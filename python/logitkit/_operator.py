@@ -1,0 +1,79 @@
+"""What a public function calls: `operator.entry()(first, name=value, ...)`."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, Protocol, TypeVar, cast
+
+from logitkit import _arrays, _definition
+from logitkit._arrays import Array
+from logitkit._definition import Arguments, Definition, Gradients
+from logitkit._kinds import Kind
+
+
+class NoResult(Protocol):
+    def __call__(self, first: object, /, **arguments: object) -> object: ...
+
+
+class OneResult(Protocol):
+    def __call__(self, first: Array, /, **arguments: object) -> Array: ...
+
+
+class Results(Protocol):
+    def __call__(self, first: Array, /, **arguments: object) -> tuple[Array, ...]: ...
+
+
+_Function = TypeVar("_Function", NoResult, OneResult, Results)
+
+
+class Operator(Generic[_Function]):
+    """A public operator. The arguments are those of `Definition`."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Mapping[str, Kind],
+        results: Sequence[str],
+        fake: Callable[..., object],
+        gradients: Gradients | None = None,
+        *,
+        prepare: Callable[..., Arguments] | None = None,
+        follows_autocast: bool = False,
+        op: str | None = None,
+        binding: str | None = None,
+    ) -> None:
+        self.definition = Definition(
+            name,
+            parameters,
+            results,
+            fake,
+            gradients,
+            prepare=prepare,
+            follows_autocast=follows_autocast,
+            op=op,
+            binding=binding,
+            general=self.general,
+        )
+        self.native: _Function = cast(_Function, self.definition.call)
+        _definition.PUBLIC.append(self.definition)
+
+    def entry(self) -> _Function:
+        """The native function, or `general` for torch.compile, which cannot trace native code."""
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            return self.native
+        return cast(_Function, self.general)
+
+    def general(self, first: object, /, **others: object) -> object:
+        """Takes any call: it converts the arguments, and goes through torch's dispatcher if needed."""
+        definition = self.definition
+        given = {definition.first: first, **others}
+        if _arrays.is_tensor(first):
+            import logitkit._torch.registry as registry
+
+            operator = registry.OPERATORS[definition.name]
+            return operator.dispatch(operator.accept(given))
+        return definition.run(*definition.accept(given, _for_numpy).values())
+
+
+def _for_numpy(op: str, name: str, value: object, kind: Kind, first: object) -> object:
+    return kind.convert(op, name, value)

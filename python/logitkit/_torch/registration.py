@@ -1,0 +1,123 @@
+"""Registers a Definition with torch's dispatcher, as the custom operator logitkit::<name>."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from logitkit._definition import Definition
+from logitkit._kinds import Kind
+from logitkit._torch import floats, tensors
+
+_SCHEMA_TYPES = {
+    "array": "Tensor",
+    "output": "Tensor(a!)",
+    "integer": "SymInt",
+    "axis": "int",
+    "number": "Scalar",
+    "flag": "bool",
+    "text": "str",
+    "dtype": "ScalarType",
+    "any": "SymInt[]",
+}
+
+
+def register(
+    definition: Definition,
+    save: Callable[..., None] | None = None,
+    differentiate: Callable[..., object] | None = None,
+) -> Callable[..., object]:
+    """Returns a function that takes the arguments by position and calls the registered operator.
+
+    An operator with numbers among its settings is registered a second time, with tensors in their
+    place, for numbers that change between compiled calls (floats.py).
+    """
+    usual = _register(definition, False, save, differentiate)
+    kinds = definition.parameters.values()
+    places = [i for i, kind in enumerate(kinds) if kind.form == "number"]
+    if not places:
+        return usual
+    changing = _register(definition, True, save, differentiate)
+
+    def call(*values: object) -> object:
+        for i in places:
+            # Backward is given the tensors that forward was given.
+            if isinstance(values[i], Tensor) or floats.is_changing(values[i]):
+                return changing(*floats.with_tensors(values, places))
+        return usual(*values)
+
+    return call
+
+
+def without_absent(results: object) -> object:
+    """Puts None in the place of each result that a registered operator has left out.
+
+    Such an operator must return a tensor for every result, so it returns an empty bool tensor for
+    an absent one. No operator with several results has a real result of that dtype.
+    """
+    if not isinstance(results, tuple):
+        return results
+    return tuple(None if result.dtype == torch.bool else result for result in results)
+
+
+def _with_absent(results: object, first: object) -> object:
+    if not (isinstance(results, tuple) and isinstance(first, Tensor)):
+        return results
+    return tuple(first.new_empty(0, dtype=torch.bool) if x is None else x for x in results)
+
+
+def _register(
+    definition: Definition,
+    has_changing_floats: bool,
+    save: Callable[..., None] | None,
+    differentiate: Callable[..., object] | None,
+) -> Callable[..., object]:
+    parameters = definition.parameters
+
+    def run(*values: object) -> object:
+        readable = [
+            tensors.aligned(value) if kind.needs_alignment and isinstance(value, Tensor) else value
+            for value, kind in zip(values, parameters.values(), strict=True)
+        ]
+        return _with_absent(definition.run(*readable), values[0])
+
+    def fake(*values: object) -> object:
+        assert definition.fake is not None
+        results = definition.fake(**dict(zip(parameters, values, strict=True)))
+        return _with_absent(results, values[0])
+
+    def setup_context(ctx: object, inputs: Sequence[object], output: object) -> None:
+        assert save is not None
+        save(ctx, inputs, without_absent(output))
+
+    arguments = [f"{_schema_type(v, has_changing_floats)} {k}" for k, v in parameters.items()]
+    returns = ", ".join(["Tensor"] * len(definition.results))
+    operator = torch.library.custom_op(
+        f"logitkit::{definition.name}{'_changing_floats' * has_changing_floats}",
+        run,
+        mutates_args=[name for name, kind in parameters.items() if kind.form == "output"],
+        schema=f"({', '.join(arguments)}) -> ({returns})",
+        # A CUDA graph would replay the floats that were read when it was captured.
+        tags=[torch.Tag.cudagraph_unsafe] if has_changing_floats else [],
+    )
+    operator.register_fake(fake)
+    if differentiate is not None:
+        operator.register_autograd(differentiate, setup_context=setup_context)
+    if not definition.results:  # A compiler would otherwise remove the call.
+        operator.register_effect(EffectType.ORDERED)
+    _keep_registered_at_exit(operator)
+    return operator
+
+
+def _schema_type(kind: Kind, has_changing_floats: bool) -> str:
+    form = "array" if has_changing_floats and kind.form == "number" else kind.form
+    return _SCHEMA_TYPES[form] + "?" * (kind.is_optional or kind.number_form is not None)
+
+
+def _keep_registered_at_exit(operator: object) -> None:
+    """torch would free the operator in an exit function, while daemon threads may still call it."""
+    for reference in weakref.getweakrefs(getattr(operator, "_lib", None)):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.atexit = False
