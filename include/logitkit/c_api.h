@@ -133,7 +133,7 @@ typedef struct lk_view {
  * NULL, except that for the sampler's `top_ids` it points to the number of tokens a row. A reduced
  * axis is dropped. The `grad` of topk_backward and of the lookups cannot be allocated, because it
  * is what tells the call the input's shape. */
-enum { LK_TO_ALLOCATE = -2 };
+enum { LK_TO_ALLOCATE = -1000 };
 
 typedef struct lk_output_allocator {
   /* Returns dense row-major memory, which the caller owns even if the call then fails. NULL makes

@@ -64,7 +64,7 @@ class Operator(Generic[_Function]):
         return cast(_Function, self.general)
 
     def general(self, first: object, /, **others: object) -> object:
-        """Takes any call: it converts the arguments, and goes through torch's dispatcher if needed."""
+        """Takes any call: converts its arguments, and uses torch's dispatcher if it must."""
         definition = self.definition
         given = {definition.first: first, **others}
         if _arrays.is_tensor(first):

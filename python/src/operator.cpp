@@ -137,7 +137,11 @@ Route choose_route(const Operator& op, const Arguments& arguments, Invocation& c
     const Parameter& parameter = op.signature.parameters[i];
     PyObject* const value = arguments[i];
     if (value == Py_None) {
-      if (!parameter.is_optional && parameter.form != Form::kFlag) return Route::kGeneral;
+      const int number = parameter.number_index;
+      const bool is_number = number >= 0 && arguments[number] != Py_None;
+      if (!parameter.is_optional && !is_number && parameter.form != Form::kFlag) {
+        return Route::kGeneral;
+      }
     } else if (parameter.form != Form::kArray) {
       if (!is_plain_setting(parameter.form, value, torch)) return Route::kGeneral;
     } else if (!is_plain_array(call, i, value, torch)) {
@@ -244,7 +248,7 @@ bool are_plain(const nb::args& arguments) {
 
 const Bindings kBindings([](nb::module_& module) {
   module.def("define", define, nb::arg("binding"), nb::arg("op"), nb::arg("parameters"),
-             nb::arg("results"), nb::arg("general"), nb::arg("follows_autocast"),
+             nb::arg("results"), nb::arg("general").none(), nb::arg("follows_autocast"),
              nb::arg("num_gradients"),
              nb::sig("def define(binding: str, op: str, parameters: collections.abc.Mapping[str, "
                      "object], results: collections.abc.Sequence[str], general: object, "

@@ -1,7 +1,7 @@
 //! Cross-entropy and its gradient.
 
 use crate::ffi::{self, call};
-use crate::tensor::ViewMut;
+use crate::tensor::{Output, ViewMut};
 use crate::{Context, Element, Float, Result, Tensor, View};
 
 /// What becomes of the positions' losses.
@@ -72,22 +72,6 @@ impl CrossEntropyOptions<'_> {
             ..Default::default()
         })
     }
-
-    /// `dim` is the class axis of `input`, unless the options name another.
-    pub(crate) fn empty_loss<T: Float>(
-        &self,
-        input: &View<T>,
-        dim: i32,
-    ) -> Result<Tensor<T::Real>> {
-        match self.reduction {
-            Reduction::None => Tensor::zeros(&input.shape_with(self.dim.unwrap_or(dim), &[])),
-            _ => Tensor::zeros(&[]),
-        }
-    }
-}
-
-fn default_class_axis<T: Float>(input: &View<T>) -> i32 {
-    i32::from(input.shape().len() > 1)
 }
 
 impl Context {
@@ -99,7 +83,7 @@ impl Context {
         target: View<impl Element>,
         options: &CrossEntropyOptions,
     ) -> Result<Tensor<T::Real>> {
-        let mut loss = options.empty_loss(&input, default_class_axis(&input))?;
+        let mut loss = Output::new();
         options.with_raw(|options| {
             call!(
                 ffi::lk_cross_entropy,
@@ -110,7 +94,7 @@ impl Context {
                 options
             )
         })?;
-        Ok(loss)
+        Ok(loss.take())
     }
 
     /// Also writes the gradient of `input` to `grad`, dense and row-major, in the same pass.
@@ -124,7 +108,7 @@ impl Context {
         options: &CrossEntropyOptions,
     ) -> Result<Tensor<T::Real>> {
         let mut grad = ViewMut::new(grad, &input.shape())?;
-        let mut loss = options.empty_loss(&input, default_class_axis(&input))?;
+        let mut loss = Output::new();
         self.loss_and_grad(
             (input.raw(), grad.raw_mut()),
             &target.raw(),
@@ -132,7 +116,7 @@ impl Context {
             &loss.raw_mut(),
             options,
         )?;
-        Ok(loss)
+        Ok(loss.take())
     }
 
     /// [`cross_entropy_with_grad`](Self::cross_entropy_with_grad) that overwrites the logits with
@@ -145,8 +129,7 @@ impl Context {
         upstream: View<impl Float>,
         options: &CrossEntropyOptions,
     ) -> Result<Tensor<T::Real>> {
-        let logits = View::new(input, shape)?;
-        let mut loss = options.empty_loss(&logits, default_class_axis(&logits))?;
+        let mut loss = Output::new();
         let mut input = ViewMut::new(input, shape)?;
         self.loss_and_grad(
             input.raw_in_place(),
@@ -155,7 +138,7 @@ impl Context {
             &loss.raw_mut(),
             options,
         )?;
-        Ok(loss)
+        Ok(loss.take())
     }
 
     fn loss_and_grad(

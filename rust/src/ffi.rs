@@ -11,6 +11,7 @@ use std::mem::{size_of, MaybeUninit};
 
 pub const MAX_RANK: usize = 8;
 pub const NO_DIM: i32 = i32::MIN;
+pub const TO_ALLOCATE: i32 = -1000;
 
 pub const OK: i32 = 0;
 pub const INDEX_ERROR: i32 = 1;
@@ -106,6 +107,12 @@ pub struct View<'a, Data> {
 
 pub type In<'a> = View<'a, *const c_void>;
 pub type Out<'a> = View<'a, *mut c_void>;
+
+#[repr(C)]
+pub struct OutputAllocator {
+    pub allocate: unsafe extern "C" fn(*mut c_void, i32, *const i64) -> *mut c_void,
+    pub user_data: *mut c_void,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -430,15 +437,8 @@ extern "C" {
         upstream: &In,
         grad: &Out,
     ) -> Status;
-    pub fn lk_index_shape(context: Context, input: &In, key: &In, shape: &mut Dims) -> Status;
     pub fn lk_index(context: Context, input: &In, key: &In, out: &Out) -> Status;
     pub fn lk_index_backward(context: Context, key: &In, upstream: &In, grad: &Out) -> Status;
-    pub fn lk_masked_select_size(
-        context: Context,
-        input: &In,
-        mask: &In,
-        count: &mut i64,
-    ) -> Status;
     pub fn lk_masked_select(
         context: Context,
         input: &In,

@@ -2,7 +2,7 @@
 //! `upstream`, and the shape of the tensor that was read, and returns that tensor's gradient.
 
 use crate::ffi::{self, call};
-use crate::tensor::{saturated, sizes};
+use crate::tensor::{saturated, Output};
 use crate::{Context, Element, Float, Id, Mask, Result, Tensor, View};
 
 impl Context {
@@ -32,7 +32,7 @@ impl Context {
         input: View<impl Id>,
         weight: View<T>,
     ) -> Result<Tensor<T>> {
-        let mut out = Tensor::zeros(&[input.shape(), vec![weight.size(1)]].concat())?;
+        let mut out = Output::new();
         call!(
             ffi::lk_embedding,
             self,
@@ -41,7 +41,7 @@ impl Context {
             &out.raw_mut(),
             &Default::default()
         )?;
-        Ok(out)
+        Ok(out.take())
     }
 
     /// The gradient of a table of `rows` rows. That of row `padding_idx` is 0.
@@ -75,8 +75,7 @@ impl Context {
         dim: i32,
         index: View<impl Id>,
     ) -> Result<Tensor<T>> {
-        let count = index.shape().first().copied().unwrap_or(1);
-        let mut out = Tensor::zeros(&input.shape_with(dim, &[count]))?;
+        let mut out = Output::new();
         call!(
             ffi::lk_index_select,
             self,
@@ -85,7 +84,7 @@ impl Context {
             &index.raw(),
             &out.raw_mut()
         )?;
-        Ok(out)
+        Ok(out.take())
     }
 
     /// The gradient of an input of `shape`.
@@ -115,7 +114,7 @@ impl Context {
         dim: i32,
         index: View<impl Id>,
     ) -> Result<Tensor<T>> {
-        let mut out = Tensor::zeros(&index.shape())?;
+        let mut out = Output::new();
         call!(
             ffi::lk_gather,
             self,
@@ -124,7 +123,7 @@ impl Context {
             &index.raw(),
             &out.raw_mut()
         )?;
-        Ok(out)
+        Ok(out.take())
     }
 
     /// The gradient of an input of `shape`.
@@ -153,15 +152,7 @@ impl Context {
         input: View<T>,
         key: View<impl Element>,
     ) -> Result<Tensor<T>> {
-        let mut shape = ffi::Dims::default();
-        call!(
-            ffi::lk_index_shape,
-            self,
-            &input.raw(),
-            &key.raw(),
-            &mut shape
-        )?;
-        let mut out = Tensor::zeros(&sizes(&shape))?;
+        let mut out = Output::new();
         call!(
             ffi::lk_index,
             self,
@@ -169,7 +160,7 @@ impl Context {
             &key.raw(),
             &out.raw_mut()
         )?;
-        Ok(out)
+        Ok(out.take())
     }
 
     /// The gradient of an input of `shape`.
@@ -197,14 +188,7 @@ impl Context {
         mask: View<impl Mask>,
     ) -> Result<Tensor<T>> {
         let mut count = 0;
-        call!(
-            ffi::lk_masked_select_size,
-            self,
-            &input.raw(),
-            &mask.raw(),
-            &mut count
-        )?;
-        let mut out = Tensor::zeros(&[count as usize])?;
+        let mut out = Output::new();
         call!(
             ffi::lk_masked_select,
             self,
@@ -213,7 +197,7 @@ impl Context {
             &out.raw_mut(),
             &mut count
         )?;
-        Ok(out)
+        Ok(out.take())
     }
 
     /// The gradient of an input of `shape`.

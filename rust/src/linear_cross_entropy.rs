@@ -2,7 +2,7 @@
 
 use crate::element::sealed::Sealed;
 use crate::ffi::{self, call};
-use crate::tensor::{saturated, ViewMut};
+use crate::tensor::{saturated, Output, ViewMut};
 use crate::{
     Context, CrossEntropyOptions, Float, Id, Result, Tensor, TokenLogprobs, TokenLogprobsOptions,
     View,
@@ -101,12 +101,9 @@ pub struct LinearLoss<R> {
 }
 
 impl<R: Float> LinearLoss<R> {
-    fn written_by(
-        mut loss: Tensor<R>,
-        call: impl FnOnce(&ffi::Out, &ffi::TokenStats) -> Result<()>,
-    ) -> Result<Self> {
-        let (mut counted, mut correct) = (Tensor::<i64>::zeros(&[])?, Tensor::<i64>::zeros(&[])?);
-        let mut entropy = Tensor::zeros(&[])?;
+    fn written_by(call: impl FnOnce(&ffi::Out, &ffi::TokenStats) -> Result<()>) -> Result<Self> {
+        let (mut counted, mut correct) = (Output::<i64>::new(), Output::<i64>::new());
+        let (mut loss, mut entropy) = (Output::new(), Output::new());
         let stats = ffi::TokenStats {
             counted: counted.raw_mut(),
             correct: correct.raw_mut(),
@@ -114,10 +111,10 @@ impl<R: Float> LinearLoss<R> {
         };
         call(&loss.raw_mut(), &stats)?;
         Ok(Self {
-            loss,
-            counted: counted.item() as usize,
-            correct: correct.item() as usize,
-            entropy: entropy.item(),
+            loss: loss.take(),
+            counted: counted.take().item() as usize,
+            correct: correct.take().item() as usize,
+            entropy: entropy.take().item(),
         })
     }
 }
@@ -131,7 +128,7 @@ impl Context {
         target: View<impl Id>,
         options: &CrossEntropyOptions,
     ) -> Result<LinearLoss<T::Real>> {
-        LinearLoss::written_by(options.empty_loss(&input, -1)?, |loss, stats| {
+        LinearLoss::written_by(|loss, stats| {
             linear.with_raw(|weight, linear| {
                 options.with_raw(|options| {
                     call!(
@@ -162,7 +159,7 @@ impl Context {
     ) -> Result<LinearLoss<T::Real>> {
         let upstream = upstream.raw();
         let upstream = ffi::Number::tensor(&upstream);
-        LinearLoss::written_by(options.empty_loss(&input, -1)?, |loss, stats| {
+        LinearLoss::written_by(|loss, stats| {
             grads.with_raw(&input, linear, |grads| {
                 linear.with_raw(|weight, linear| {
                     options.with_raw(|options| {
@@ -193,22 +190,21 @@ impl Context {
         ids: View<impl Id>,
         options: &TokenLogprobsOptions,
     ) -> Result<TokenLogprobs<T::Real>> {
-        let mut results = TokenLogprobs::zeros(&ids.shape(), options)?;
-        let (logprobs, entropy) = results.raw_mut();
-        linear.with_raw(|weight, linear| {
-            call!(
-                ffi::lk_linear_token_logprobs,
-                self,
-                &input.raw(),
-                weight,
-                &ids.raw(),
-                &logprobs,
-                entropy.as_ref(),
-                &options.raw(),
-                linear
-            )
-        })?;
-        Ok(results)
+        TokenLogprobs::written_by(options, |logprobs, entropy| {
+            linear.with_raw(|weight, linear| {
+                call!(
+                    ffi::lk_linear_token_logprobs,
+                    self,
+                    &input.raw(),
+                    weight,
+                    &ids.raw(),
+                    logprobs,
+                    entropy,
+                    &options.raw(),
+                    linear
+                )
+            })
+        })
     }
 
     /// Writes `grads`, from the gradients of the log-probabilities and of the entropy.

@@ -1,7 +1,7 @@
 //! Operators along one axis. A negative `dim` counts from the end.
 
 use crate::ffi::{self, call, In, Out, Status};
-use crate::tensor::saturated;
+use crate::tensor::{saturated, Output};
 use crate::{Context, Element, Float, Result, Tensor, View};
 
 type OneResult = unsafe extern "C" fn(ffi::Context, &In, &Out, i32) -> Status;
@@ -12,17 +12,17 @@ impl Context {
     /// Without `dim`, an index into the whole tensor. The first NaN wins, and of equal values the
     /// first. To decode greedily, [`sample`](Self::sample) at temperature 0, which refuses NaN.
     pub fn argmax(&mut self, input: View<impl Float>, dim: Option<i32>) -> Result<Tensor<i64>> {
-        self.reduce(ffi::lk_argmax, input, dim)
+        self.along(ffi::lk_argmax, input, dim)
     }
 
     /// As [`argmax`](Self::argmax). The first NaN wins here too.
     pub fn argmin(&mut self, input: View<impl Float>, dim: Option<i32>) -> Result<Tensor<i64>> {
-        self.reduce(ffi::lk_argmin, input, dim)
+        self.along(ffi::lk_argmin, input, dim)
     }
 
     /// Without `dim`, in the whole tensor.
     pub fn count_nan(&mut self, input: View<impl Float>, dim: Option<i32>) -> Result<Tensor<i64>> {
-        self.reduce(ffi::lk_count_nan, input, dim)
+        self.along(ffi::lk_count_nan, input, dim)
     }
 
     /// Values and indices.
@@ -42,9 +42,7 @@ impl Context {
         k: usize,
         dim: i32,
     ) -> Result<(Tensor<T>, Tensor<i64>)> {
-        // A k that is too large is the library's to refuse, and must not be allocated.
-        let shape = input.shape_with(dim, &[k.min(input.size(dim))]);
-        let (mut values, mut indices) = (Tensor::zeros(&shape)?, Tensor::zeros(&shape)?);
+        let (mut values, mut indices) = (Output::new(), Output::new());
         call!(
             ffi::lk_topk,
             self,
@@ -54,7 +52,7 @@ impl Context {
             &indices.raw_mut(),
             dim
         )?;
-        Ok((values, indices))
+        Ok((values.take(), indices.take()))
     }
 
     /// The gradient of an input of `shape` to `topk`, `max` or `min`, which returned `indices`.
@@ -79,17 +77,17 @@ impl Context {
 
     /// -inf has probability 0.
     pub fn softmax<T: Float>(&mut self, input: View<T>, dim: i32) -> Result<Tensor<T>> {
-        self.map(ffi::lk_softmax, input, dim)
+        self.along(ffi::lk_softmax, input, Some(dim))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without its underflow.
     pub fn log_softmax<T: Float>(&mut self, input: View<T>, dim: i32) -> Result<Tensor<T>> {
-        self.map(ffi::lk_log_softmax, input, dim)
+        self.along(ffi::lk_log_softmax, input, Some(dim))
     }
 
     /// The result lacks axis `dim`.
     pub fn logsumexp<T: Float>(&mut self, input: View<T>, dim: i32) -> Result<Tensor<T>> {
-        self.reduce(ffi::lk_logsumexp, input, Some(dim))
+        self.along(ffi::lk_logsumexp, input, Some(dim))
     }
 
     /// The gradient of `input`, from that of the result.
@@ -122,15 +120,15 @@ impl Context {
         self.backward(ffi::lk_logsumexp_backward, input, upstream, dim)
     }
 
-    fn reduce<R: Element>(
+    fn along<R: Element>(
         &mut self,
         operator: OneResult,
         input: View<impl Float>,
         dim: Option<i32>,
     ) -> Result<Tensor<R>> {
-        let mut out = Tensor::zeros(&dim.map_or(Vec::new(), |dim| input.shape_with(dim, &[])))?;
+        let mut out = Output::<R>::new();
         call!(operator, self, &input.raw(), &out.raw_mut(), ffi::dim(dim))?;
-        Ok(out)
+        Ok(out.take())
     }
 
     fn extreme<T: Float>(
@@ -139,8 +137,7 @@ impl Context {
         input: View<T>,
         dim: i32,
     ) -> Result<(Tensor<T>, Tensor<i64>)> {
-        let shape = input.shape_with(dim, &[]);
-        let (mut values, mut indices) = (Tensor::zeros(&shape)?, Tensor::zeros(&shape)?);
+        let (mut values, mut indices) = (Output::new(), Output::new());
         call!(
             operator,
             self,
@@ -149,18 +146,7 @@ impl Context {
             &indices.raw_mut(),
             dim
         )?;
-        Ok((values, indices))
-    }
-
-    fn map<T: Float>(
-        &mut self,
-        operator: OneResult,
-        input: View<T>,
-        dim: i32,
-    ) -> Result<Tensor<T>> {
-        let mut out = Tensor::zeros(&input.shape())?;
-        call!(operator, self, &input.raw(), &out.raw_mut(), dim)?;
-        Ok(out)
+        Ok((values.take(), indices.take()))
     }
 
     fn backward<T: Float>(
@@ -170,7 +156,7 @@ impl Context {
         upstream: View<T>,
         dim: i32,
     ) -> Result<Tensor<T>> {
-        let mut grad = Tensor::zeros(&input.shape())?;
+        let mut grad = Output::new();
         call!(
             operator,
             self,
@@ -179,6 +165,6 @@ impl Context {
             &grad.raw_mut(),
             dim
         )?;
-        Ok(grad)
+        Ok(grad.take())
     }
 }

@@ -6,7 +6,7 @@ use std::ptr;
 
 use crate::error::check;
 use crate::ffi::{self, call, List};
-use crate::tensor::saturated;
+use crate::tensor::{saturated, Output};
 use crate::{Context, Float, Result, Tensor, View};
 
 /// A list of token ids. `.into()` makes one of a slice.
@@ -228,23 +228,22 @@ pub struct Samples {
 
 impl Samples {
     fn written_by(
-        logits: &View<impl Float>,
         top: usize,
         call: impl FnOnce(&ffi::SampleOutputs) -> Result<()>,
     ) -> Result<Self> {
-        let (rows, lists) = (logits.shape_with(-1, &[]), logits.shape_with(-1, &[top]));
-        let (mut tokens, mut logprobs) = (Tensor::zeros(&rows)?, Tensor::zeros(&rows)?);
-        let (mut top_ids, mut top_logprobs) = (Tensor::zeros(&lists)?, Tensor::zeros(&lists)?);
-        let mut status = Tensor::<i32>::zeros(&rows)?;
+        let (mut tokens, mut logprobs) = (Output::new(), Output::new());
+        let (mut top_ids, mut top_logprobs) = (Output::with_size(top), Output::new());
+        let mut status = Output::<i32>::new();
         call(&ffi::SampleOutputs {
             tokens: Some(&tokens.raw_mut()),
             status: Some(&status.raw_mut()),
             logprobs: Some(&logprobs.raw_mut()),
-            top_ids: (top > 0).then_some(&top_ids.raw_mut()),
-            top_logprobs: (top > 0).then_some(&top_logprobs.raw_mut()),
+            top_ids: Some(&top_ids.raw_mut()),
+            top_logprobs: Some(&top_logprobs.raw_mut()),
             ..Default::default()
         })?;
         let status = status
+            .take()
             .data()
             .iter()
             .map(|&number| match number {
@@ -258,11 +257,11 @@ impl Samples {
             })
             .collect();
         Ok(Self {
-            tokens,
+            tokens: tokens.take(),
             status,
-            logprobs,
-            top_ids,
-            top_logprobs,
+            logprobs: logprobs.take(),
+            top_ids: top_ids.take(),
+            top_logprobs: top_logprobs.take(),
         })
     }
 }
@@ -274,7 +273,7 @@ impl Context {
         logits: View<impl Float>,
         options: &SampleOptions,
     ) -> Result<Tensor<i64>> {
-        let mut tokens = Tensor::zeros(&logits.shape_with(-1, &[]))?;
+        let mut tokens = Output::new();
         options.with_raw(OnInvalid::Raise, |options| {
             call!(
                 ffi::lk_sample,
@@ -284,7 +283,7 @@ impl Context {
                 options
             )
         })?;
-        Ok(tokens)
+        Ok(tokens.take())
     }
 
     /// With the `top_logprobs` most probable tokens of each row.
@@ -295,7 +294,7 @@ impl Context {
         top_logprobs: usize,
         on_invalid: OnInvalid,
     ) -> Result<Samples> {
-        Samples::written_by(&logits, top_logprobs, |outputs| {
+        Samples::written_by(top_logprobs, |outputs| {
             options.with_raw(on_invalid, |options| {
                 call!(
                     ffi::lk_sample_with_logprobs,
@@ -319,7 +318,7 @@ impl Context {
     ) -> Result<Samples> {
         let requests: Vec<_> = requests.iter().map(Request::new).collect();
         let raw: Vec<_> = requests.iter().map(Request::raw).collect();
-        Samples::written_by(&logits, top_logprobs, |outputs| {
+        Samples::written_by(top_logprobs, |outputs| {
             call!(
                 ffi::lk_sample_requests,
                 self,
@@ -338,7 +337,7 @@ impl Context {
         logits: View<impl Float>,
         options: &SampleOptions,
     ) -> Result<Tensor<f32>> {
-        let mut probs = Tensor::zeros(&logits.shape())?;
+        let mut probs = Output::new();
         options.with_raw(OnInvalid::Raise, |options| {
             call!(
                 ffi::lk_sampling_probs,
@@ -348,7 +347,7 @@ impl Context {
                 options
             )
         })?;
-        Ok(probs)
+        Ok(probs.take())
     }
 }
 
@@ -405,7 +404,7 @@ impl<'a> Sampler<'a> {
         logits: View<impl Float>,
         options: SampleOptions,
     ) -> Result<Tensor<i64>> {
-        let mut tokens = Tensor::zeros(&logits.shape_with(-1, &[]))?;
+        let mut tokens = Output::new();
         // SAFETY: the sampler is alive, and the options' lists last until both calls have returned.
         options.with_raw(OnInvalid::Raise, |options| unsafe {
             check(ffi::lk_sampler_set_options(self.raw, options))?;
@@ -416,7 +415,7 @@ impl<'a> Sampler<'a> {
                 &tokens.raw_mut(),
             ))
         })?;
-        Ok(tokens)
+        Ok(tokens.take())
     }
 }
 

@@ -1,11 +1,17 @@
 //! Slices with shapes. The library trusts a view's extent, so the checks here keep the crate safe.
 
 use std::alloc::{alloc_zeroed, Layout};
+use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::ptr;
+use std::{ptr, slice};
 
 use crate::ffi::{self, Dims, MAX_RANK};
 use crate::{Element, Error, ErrorKind, Result};
+
+const CPU: ffi::Device = ffi::Device {
+    r#type: ffi::CPU,
+    index: 0,
+};
 
 /// A tensor that a call reads: a slice and a shape of up to 8 axes.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +48,7 @@ impl<'a, T: Element> View<'a, T> {
     /// With shape `[]`.
     pub fn scalar(value: &'a T) -> Self {
         Self {
-            data: std::slice::from_ref(value),
+            data: slice::from_ref(value),
             shape: Dims::default(),
             strides: None,
         }
@@ -76,16 +82,6 @@ impl<'a, T: Element> View<'a, T> {
     /// The size of each axis.
     pub fn shape(&self) -> Vec<usize> {
         sizes(&self.shape)
-    }
-
-    /// The shape with `sizes` in place of an axis. An axis that does not exist leaves the shape as
-    /// it is, for the library to refuse.
-    pub(crate) fn shape_with(&self, dim: i32, sizes: &[usize]) -> Vec<usize> {
-        let mut shape = self.shape();
-        if let Some(axis) = self.axis(dim) {
-            shape.splice(axis..=axis, sizes.iter().copied());
-        }
-        shape
     }
 
     /// 0 for an axis that does not exist.
@@ -182,6 +178,73 @@ impl<T: Element> Tensor<T> {
     }
 }
 
+/// A result that is allocated during the call, when the library has worked out its shape.
+pub(crate) struct Output<T> {
+    tensor: Tensor<T>,
+    allocator: ffi::OutputAllocator,
+    chosen_size: i64,
+}
+
+impl<T: Element> Output<T> {
+    pub fn new() -> Self {
+        Self::with_size(0)
+    }
+
+    /// For the sampler's `top_ids`, whose last size is the caller's choice.
+    pub fn with_size(size: usize) -> Self {
+        Self {
+            tensor: Tensor {
+                data: Vec::new(),
+                shape: View::<T>::vector(&[]).shape,
+            },
+            allocator: ffi::OutputAllocator {
+                allocate: allocate::<T>,
+                user_data: ptr::null_mut(),
+            },
+            chosen_size: saturated(size),
+        }
+    }
+
+    pub fn raw_mut(&mut self) -> ffi::Out<'_> {
+        self.allocator.user_data = ptr::addr_of_mut!(self.tensor).cast();
+        ffi::View {
+            data: ptr::addr_of_mut!(self.allocator).cast(),
+            dtype: T::DTYPE,
+            rank: ffi::TO_ALLOCATE,
+            shape: &self.chosen_size,
+            strides: ptr::null(),
+            device: CPU,
+            borrow: PhantomData,
+        }
+    }
+
+    /// The result, once the call has succeeded.
+    pub fn take(self) -> Tensor<T> {
+        self.tensor
+    }
+}
+
+/// # Safety
+/// `tensor` points to a `Tensor<T>` that nothing else is using, and `shape` to `rank` sizes.
+unsafe extern "C" fn allocate<T: Element>(
+    tensor: *mut c_void,
+    rank: i32,
+    shape: *const i64,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    let (tensor, shape) = unsafe {
+        (
+            &mut *tensor.cast::<Tensor<T>>(),
+            slice::from_raw_parts(shape, rank as usize),
+        )
+    };
+    let sizes: Vec<_> = shape.iter().map(|&size| size as usize).collect();
+    Tensor::zeros(&sizes).map_or(ptr::null_mut(), |zeros| {
+        *tensor = zeros;
+        tensor.data.as_mut_ptr().cast()
+    })
+}
+
 /// A caller's slice that a call writes.
 pub(crate) struct ViewMut<'a, T> {
     data: &'a mut [T],
@@ -217,7 +280,7 @@ pub(crate) fn sizes(dims: &Dims) -> Vec<usize> {
         .collect()
 }
 
-/// A size beyond i64 stays too large for any tensor.
+/// Clamps a size to i64, where it is still too large for any tensor.
 pub(crate) fn saturated(size: usize) -> i64 {
     size.try_into().unwrap_or(i64::MAX)
 }
@@ -233,10 +296,7 @@ fn raw<'a, T: Element, Data>(
         rank: shape.rank,
         shape: shape.values.as_ptr(),
         strides: strides.map_or(ptr::null(), |strides| strides.values.as_ptr()),
-        device: ffi::Device {
-            r#type: ffi::CPU,
-            index: 0,
-        },
+        device: CPU,
         borrow: PhantomData,
     }
 }

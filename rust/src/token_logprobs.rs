@@ -1,6 +1,7 @@
 //! The log-probability of one token in each row of logits.
 
 use crate::ffi::{self, call};
+use crate::tensor::Output;
 use crate::{Context, Float, Id, Result, Tensor, View};
 
 /// A logit is scaled, then capped, then divided by the temperature. End a literal with
@@ -55,18 +56,19 @@ pub struct TokenLogprobs<R> {
 }
 
 impl<R: Float> TokenLogprobs<R> {
-    pub(crate) fn zeros(shape: &[usize], options: &TokenLogprobsOptions) -> Result<Self> {
+    pub(crate) fn written_by(
+        options: &TokenLogprobsOptions,
+        call: impl FnOnce(&ffi::Out, Option<&ffi::Out>) -> Result<()>,
+    ) -> Result<Self> {
+        let (mut logprobs, mut entropy) = (Output::new(), options.entropy.then(Output::new));
+        call(
+            &logprobs.raw_mut(),
+            entropy.as_mut().map(Output::raw_mut).as_ref(),
+        )?;
         Ok(Self {
-            logprobs: Tensor::zeros(shape)?,
-            entropy: options.entropy.then(|| Tensor::zeros(shape)).transpose()?,
+            logprobs: logprobs.take(),
+            entropy: entropy.map(Output::take),
         })
-    }
-
-    pub(crate) fn raw_mut(&mut self) -> (ffi::Out<'_>, Option<ffi::Out<'_>>) {
-        (
-            self.logprobs.raw_mut(),
-            self.entropy.as_mut().map(Tensor::raw_mut),
-        )
     }
 }
 
@@ -78,18 +80,17 @@ impl Context {
         ids: View<impl Id>,
         options: &TokenLogprobsOptions,
     ) -> Result<TokenLogprobs<T::Real>> {
-        let mut results = TokenLogprobs::zeros(&ids.shape(), options)?;
-        let (logprobs, entropy) = results.raw_mut();
-        call!(
-            ffi::lk_token_logprobs,
-            self,
-            &logits.raw(),
-            &ids.raw(),
-            &logprobs,
-            entropy.as_ref(),
-            &options.raw()
-        )?;
-        Ok(results)
+        TokenLogprobs::written_by(options, |logprobs, entropy| {
+            call!(
+                ffi::lk_token_logprobs,
+                self,
+                &logits.raw(),
+                &ids.raw(),
+                logprobs,
+                entropy,
+                &options.raw()
+            )
+        })
     }
 
     /// The gradient of `logits`, from those of the two results, which broadcast to the ids' shape.
@@ -100,7 +101,7 @@ impl Context {
         (upstream, entropy_upstream): (View<T::Real>, Option<View<T::Real>>),
         options: &TokenLogprobsOptions,
     ) -> Result<Tensor<T>> {
-        let mut grad = Tensor::zeros(&logits.shape())?;
+        let mut grad = Output::new();
         let (upstream, entropy) = (upstream.raw(), entropy_upstream.as_ref().map(View::raw));
         let (upstream, entropy) = (
             ffi::Number::tensor(&upstream),
@@ -116,6 +117,6 @@ impl Context {
             &grad.raw_mut(),
             &options.raw()
         )?;
-        Ok(grad)
+        Ok(grad.take())
     }
 }

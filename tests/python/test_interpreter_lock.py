@@ -1,13 +1,15 @@
-"""Python's lock is released while a kernel runs, as another thread's progress shows."""
+"""The GIL is released while a kernel runs, as another thread's progress shows."""
 
 import functools
+import gc
+import importlib
 import sys
 import threading
 import time
 
 import logitkit as lk
 from child_process import call_in_child
-from logitkit import _native
+from logitkit import _definition, _operator
 from operator_calls import KINDS, OPERATORS, gradients, random_batch
 
 # The system need not wake the watcher in time, so a call is repeated until it does.
@@ -47,12 +49,13 @@ class Watcher(threading.Thread):
 
 
 def watch_the_extension():
-    """The modules that serve tensors are not imported yet, so they will find these too."""
-    native = {id(value) for value in vars(_native).values() if type(value) is type(_native.check)}
-    for module in [module for name, module in sys.modules.items() if name.startswith("logitkit")]:
-        for name, value in list(vars(module).items()):
-            if id(value) in native:
-                setattr(module, name, watch(value))
+    """Watches the native functions of every operator, those of backward operators included."""
+    importlib.import_module("logitkit._torch.registry")
+    for found in gc.get_objects():
+        if type(found) is _definition.Definition:
+            found.call, found.run = watch(found.call), watch(found.run)
+        elif type(found) is _operator.Operator:
+            found.native = watch(found.native)
 
 
 def hold_the_lock_then_rest():
