@@ -9,6 +9,8 @@ target_link_libraries(_native PRIVATE logitkit_objects ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE LOGITKIT_VERSION="${PROJECT_VERSION}")
 # Keeps our copy of the CUDA runtime apart from torch's.
 target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+# Calls to the library's public functions then skip the PLT.
+target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic-functions>)
 
 # Outside a wheel's build the extension goes beside the sources, so that PYTHONPATH=python finds it.
 set(package_folder ${CMAKE_CURRENT_SOURCE_DIR}/logitkit)

@@ -174,7 +174,7 @@ _CROSS_ENTROPY = Operator[Results](
     _fake,
     Gradients(["input", "target"], saved_results=["stats"]),
     prepare=autocast_loss,
-    follows_autocast=True,
+    autocast_bytes=2,
 )
 _CROSS_ENTROPY_LOSS = Operator[Results](
     "cross_entropy_loss",
@@ -183,7 +183,7 @@ _CROSS_ENTROPY_LOSS = Operator[Results](
     lambda x, **others: _fake(x, **others),
     Gradients(["x", "target"], saved_results=["stats"]),
     prepare=autocast_loss,
-    follows_autocast=True,
+    autocast_bytes=2,
     binding="cross_entropy",
 )
 _WITH_GRAD = Operator[Results](
@@ -192,5 +192,5 @@ _WITH_GRAD = Operator[Results](
     ["loss", "grad"],
     _fake_with_grad,
     prepare=autocast_loss,
-    follows_autocast=True,
+    autocast_bytes=2,
 )

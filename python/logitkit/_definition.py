@@ -49,7 +49,8 @@ class Definition:
             Without it the operator is not registered with torch.
         prepare: For tensors: takes the arguments by keyword, and returns those to change. It is
             skipped if all tensors are on one device and nothing else needs converting.
-        follows_autocast: Makes `prepare` run whenever autocast is on.
+        autocast_bytes: Under autocast, `prepare` also runs whenever the first argument's elements
+            have at most this many bytes.
         op: The name in errors, if it is not `name`.
         binding: The name of the C++ binding, if it is not `name`.
         general: What `call` passes its arguments to, if it cannot run them as they are.
@@ -71,7 +72,7 @@ class Definition:
         gradients: Gradients | None = None,
         *,
         prepare: Callable[..., Arguments] | None = None,
-        follows_autocast: bool = False,
+        autocast_bytes: int = 0,
         op: str | None = None,
         binding: str | None = None,
         general: Callable[..., object] | None = None,
@@ -93,7 +94,7 @@ class Definition:
             parameters=self.parameters,
             results=results,
             general=general,
-            follows_autocast=follows_autocast,
+            autocast_bytes=autocast_bytes,
             num_gradients=0 if gradients is None else len(gradients.of),
         )
 

@@ -151,5 +151,5 @@ def _fake(
 
 
 _LINEAR_CROSS_ENTROPY = Operator[Results](
-    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, _head.GRADIENTS, follows_autocast=True
+    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, _head.GRADIENTS, autocast_bytes=4
 )

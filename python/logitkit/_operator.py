@@ -37,7 +37,7 @@ class Operator(Generic[_Function]):
         gradients: Gradients | None = None,
         *,
         prepare: Callable[..., Arguments] | None = None,
-        follows_autocast: bool = False,
+        autocast_bytes: int = 0,
         op: str | None = None,
         binding: str | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class Operator(Generic[_Function]):
             fake,
             gradients,
             prepare=prepare,
-            follows_autocast=follows_autocast,
+            autocast_bytes=autocast_bytes,
             op=op,
             binding=binding,
             general=self.general,

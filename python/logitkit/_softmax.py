@@ -45,9 +45,7 @@ def _define(name: str, fake: Callable[..., object], **more: Kind) -> Operator[On
     # Backward reads the input and not the result, which callers may change in place.
     parameters = {"input": FLOATS, "dim": AXIS, **more}
     gradients = Gradients(["input"])
-    return Operator(
-        name, parameters, ["out"], fake, gradients, prepare=_autocast, follows_autocast=True
-    )
+    return Operator(name, parameters, ["out"], fake, gradients, prepare=_autocast, autocast_bytes=2)
 
 
 _SOFTMAX = _define("softmax", _fakes.empty_like)

@@ -167,5 +167,5 @@ _LINEAR_TOKEN_LOGPROBS = Operator[Results](
     ["logprobs", "entropy"],
     lambda input, **others: _fake(input, **others),
     _head.GRADIENTS._replace(more_results=["entropy"]),
-    follows_autocast=True,
+    autocast_bytes=4,
 )

@@ -142,7 +142,7 @@ View read_tensor(const Source& source) {
   if (tensor.device.device_type == nb::device::cuda::value) {
     view.device = Device::cuda(tensor.device.device_id);
   } else if (tensor.device.device_type != nb::device::cpu::value &&
- tensor.device.device_type != nb::device::cuda_host::value) {
+             tensor.device.device_type != nb::device::cuda_host::value) {
     const std::string device = source.attribute("device");
     source.fail(device, text(" is on ", device, ", but logitkit serves cpu and cuda."));
   }

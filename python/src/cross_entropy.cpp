@@ -37,8 +37,7 @@ bool has_many_classes(const ConstView& logits, std::optional<int> dim) {
 template <bool kIsShard>
 void run(Invocation& call, const CrossEntropyRequest& request, const CrossEntropyOptions& options) {
   if constexpr (kIsShard) {
-    call.run(vocab_parallel_call, call.op(), shard_of(call.object("ranks")), request,
-             options);
+    call.run(vocab_parallel_call, call.op(), shard_of(call.object("ranks")), request, options);
   } else {
     call.run(cross_entropy_call, call.op(), request, options);
   }

@@ -8,12 +8,20 @@
 
 #include "arrays.h"
 #include "contexts.h"
+#include "core/layout.h"
 #include "core/runtime.h"
 #include "interpreter_exit.h"
 #include "outputs.h"
 #include "torch.h"
 
 namespace logitkit::python {
+namespace {
+
+// A CPU call on arrays below this size keeps the GIL, as NumPy's functions do. Its kernel takes
+// about as long as releasing the GIL and taking it again.
+constexpr int64_t kTinyElements = 512;
+
+}  // namespace
 
 bool Invocation::has_tensors() const { return !is_numpy_array(arguments_[0]); }
 
@@ -36,8 +44,9 @@ Invocation::Output& Invocation::result(std::string_view name) {
 const ConstView& Invocation::view_at(size_t index) {
   std::optional<ConstView>& view = views_[index];
   if (view) return *view;
-  return view.emplace(
-      read_array(op(), signature_.parameters[index].name.c_str(), arguments_[index]));
+  view = read_array(op(), signature_.parameters[index].name.c_str(), arguments_[index]);
+  note_size(*view);
+  return *view;
 }
 
 std::optional<ConstView> Invocation::optional_input(std::string_view name) {
@@ -94,6 +103,7 @@ View Invocation::gradient_of_unsaved() {
     }
   }
   outputs_[0].value = new_array(view, object("upstream"), view.dtype == DType::kFloat8, true);
+  note_size(view);
   return view;
 }
 
@@ -107,6 +117,7 @@ View Invocation::Output::allocate(DType dtype, const Dims& shape, const Dims& st
   View view{nullptr, dtype, shape, strides, first.device};
   const bool has_first_dtype = dtype == first.dtype && call->replacements_.empty();
   value = new_array(view, call->arguments_[0], has_first_dtype, is_gradient);
+  call->note_size(view);
   if (--call->pending_outputs_ == 0) call->release_gil();
   return view;
 }
@@ -123,7 +134,14 @@ nb::object Invocation::take_results() {
   return tuple;
 }
 
-void Invocation::release_gil() { released_gil_ = PyEval_SaveThread(); }
+void Invocation::release_gil() {
+  if (!is_tiny_) released_gil_ = PyEval_SaveThread();
+}
+
+void Invocation::note_size(const ConstView& view) {
+  is_tiny_ = is_tiny_ && view.device == Device{} &&
+             checked_element_count(view.shape).value_or(kTinyElements) < kTinyElements;
+}
 
 void Invocation::acquire_gil() {
   if (released_gil_ == nullptr) return;

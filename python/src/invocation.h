@@ -146,6 +146,7 @@ class Invocation {
 
   size_t index_of(std::string_view name);
   Output& result(std::string_view name);
+  void note_size(const ConstView& view);
   void release_gil();
   void acquire_gil();
 
@@ -158,6 +159,7 @@ class Invocation {
   int pending_outputs_ = 0;
   PyThreadState* released_gil_ = nullptr;
   bool releases_gil_at_once_ = false;
+  bool is_tiny_ = true;
   bool discards_faults_ = false;
 };
 

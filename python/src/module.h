@@ -16,7 +16,8 @@ struct Bindings {
 void set_python_error() noexcept;
 
 // Imports a module once and keeps it in `cache`. A static with an initializer could deadlock:
-// importing may release the GIL, and another thread would then wait for the static while holding it.
+// importing may release the GIL, and another thread would then wait for the static while holding
+// it.
 inline nb::handle imported(nb::handle& cache, const char* name) {
   if (!cache) cache = nb::module_::import_(name).release();
   return cache;

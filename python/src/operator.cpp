@@ -30,10 +30,12 @@ struct Operator {
   Body body;
   nb::object general;
   bool is_backward;
-  bool follows_autocast;
+  // Autocast matters if the first argument's elements have at most this many bytes.
+  int autocast_bytes;
   // How many of the first arguments have a gradient.
   size_t num_gradients;
-  // The `apply` of the operator's autograd.Function, once the package has made it.
+  // Takes a finished call's arguments and results, and adds it to autograd's graph. It is null
+  // until the package has set it.
   nb::object recorder{};
 };
 
@@ -126,8 +128,7 @@ enum class Route : uint8_t { kRun, kRecord, kGeneral };
 
 Route choose_route(const Operator& op, const Arguments& arguments, Invocation& call) {
   const Torch* torch = call.has_tensors() ? loaded_torch() : nullptr;
-  if (torch != nullptr && (torch->is_intercepting() || torch->is_in_forward_mode() ||
-                           (op.follows_autocast && torch->is_autocasting()))) {
+  if (torch != nullptr && (torch->is_intercepting() || torch->is_in_forward_mode())) {
     return Route::kGeneral;
   }
   const bool may_record =
@@ -151,7 +152,18 @@ Route choose_route(const Operator& op, const Arguments& arguments, Invocation& c
       route = Route::kRecord;
     }
   }
-  return route;
+  const bool may_autocast =
+      torch != nullptr && dtype_size(call.view_at(0).dtype) <= op.autocast_bytes;
+  return may_autocast && torch->is_autocasting() ? Route::kGeneral : route;
+}
+
+nb::object as_tuple(const Operator& op, const Arguments& arguments) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(op.keywords)));
+  if (!tuple) throw nb::python_error();
+  for (size_t i = 0; i < op.keywords.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(arguments[i]));
+  }
+  return tuple;
 }
 
 template <bool kChoosesRoute>
@@ -167,14 +179,14 @@ PyObject* enter(PyObject* self, PyObject* const* given, Py_ssize_t num_positiona
     if (route == Route::kGeneral) {
       return PyObject_Vectorcall(op.general.ptr(), given, num_positional, keywords);
     }
-    if (route == Route::kRecord) {
-      // The last parameter of an operator with gradients is the flag `is_recorded`.
-      arguments[op.keywords.size() - 1] = Py_True;
-      return PyObject_Vectorcall(op.recorder.ptr(), arguments.data(), op.keywords.size(), nullptr);
-    }
+    // The last parameter of an operator with gradients is the flag `is_recorded`.
+    if (route == Route::kRecord) arguments[op.keywords.size() - 1] = Py_True;
     if (op.is_backward) call.discard_faults();
     op.body(call);
-    return call.take_results().release().ptr();
+    nb::object results = call.take_results();
+    if (route == Route::kRecord)
+      results = call_python(op.recorder, as_tuple(op, arguments), results);
+    return results.release().ptr();
   } catch (...) {
     set_python_error();
     return nullptr;
@@ -200,12 +212,16 @@ Form parse_form(const std::string& name) {
 std::pair<nb::object, nb::object> define(const std::string& binding, const std::string& name,
                                          const nb::dict& parameters,
                                          const std::vector<std::string>& results,
-                                         const nb::object& general, bool follows_autocast,
+                                         const nb::object& general, int autocast_bytes,
                                          size_t num_gradients) {
   if (!bodies().contains(binding)) throw std::logic_error("no Binding is called " + binding);
   auto op = std::make_unique<Operator>(Operator{.signature = {name, {}, results},
- .keywords = {}, .body = bodies()[binding], .general = general, .is_backward = binding.ends_with("_backward"),
- .follows_autocast = follows_autocast, .num_gradients = num_gradients});
+                                                .keywords = {},
+                                                .body = bodies()[binding],
+                                                .general = general,
+                                                .is_backward = binding.ends_with("_backward"),
+                                                .autocast_bytes = autocast_bytes,
+                                                .num_gradients = num_gradients});
   std::vector<Parameter>& all = op->signature.parameters;
   for (const auto [key, kind] : parameters) {
     const Parameter added{nb::cast<std::string>(key),
@@ -248,11 +264,11 @@ bool are_plain(const nb::args& arguments) {
 
 const Bindings kBindings([](nb::module_& module) {
   module.def("define", define, nb::arg("binding"), nb::arg("op"), nb::arg("parameters"),
-             nb::arg("results"), nb::arg("general").none(), nb::arg("follows_autocast"),
+             nb::arg("results"), nb::arg("general").none(), nb::arg("autocast_bytes"),
              nb::arg("num_gradients"),
              nb::sig("def define(binding: str, op: str, parameters: collections.abc.Mapping[str, "
                      "object], results: collections.abc.Sequence[str], general: object, "
-                     "follows_autocast: bool, num_gradients: int) -> tuple["
+                     "autocast_bytes: int, num_gradients: int) -> tuple["
                      "collections.abc.Callable[..., object], collections.abc.Callable[..., "
                      "object]]"));
   module.def("set_recorder", set_recorder);

@@ -46,7 +46,8 @@ void draw(Invocation& call, const SampleOutputs& outputs) {
   options.seed = per_row<uint64_t>(call, "seed");
   options.step = per_row<uint64_t>(call, "step");
   options.on_invalid = call.flag("flags_invalid_rows") ? OnInvalid::kFlag : OnInvalid::kRaise;
-  run(call, {.outputs = outputs, .counts_steps = call.op() == std::string_view("Sampler")}, options);
+  run(call, {.outputs = outputs, .counts_steps = call.op() == std::string_view("Sampler")},
+      options);
 }
 
 const Binding kSample("sample", [](Invocation& call) { draw(call, {call.output("tokens")}); });

@@ -32,7 +32,8 @@ TokenLogprobs logprobs_outputs(Invocation& call) {
 TokenLogprobsUpstream read_logprobs_upstream(Invocation& call) {
   TokenLogprobsUpstream upstream{0.0};
   if (const auto of_logprobs = call.optional_input("upstream")) upstream.logprobs = *of_logprobs;
-  if (const auto of_entropy = call.optional_input("entropy_upstream")) upstream.entropy = *of_entropy;
+  if (const auto of_entropy = call.optional_input("entropy_upstream"))
+    upstream.entropy = *of_entropy;
   return upstream;
 }
 

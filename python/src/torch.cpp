@@ -56,9 +56,13 @@ struct StableInterface {
   Status (*release)(void*) = find<Status(void*)>("aoti_torch_delete_tensor_object");
   ParallelFor* parallel_for = find<ParallelFor>("torch_parallel_for");
   Status (*thread_count)(uint32_t*) = find<Status(uint32_t*)>("torch_get_num_threads");
-  // This one came last, in torch 2.14.
+  bool (*is_grad_enabled)() = find<bool()>("aoti_torch_grad_mode_is_enabled");
+  // These two came with torch 2.14, and `is_neg` with 2.16.
+  Status (*from_python)(void* object,
+                        void** tensor) = find<Status(void*, void**)>("torch_tensor_from_pyobject");
   Status (*to_python)(void*, void* type, void** object) =
       find<Status(void*, void*, void**)>("torch_tensor_to_pyobject");
+  Status (*is_neg)(void*, bool*) = find<Status(void*, bool*)>("torch_is_neg");
 };
 
 const StableInterface& stable() {
@@ -135,7 +139,9 @@ bool Torch::is_in_forward_mode() const {
   return nb::cast<int>(nb::getattr(forward_ad_, level_name_)) >= 0;
 }
 
-bool Torch::is_grad_enabled() const { return is_true(is_grad_enabled_()); }
+bool Torch::is_grad_enabled() const {
+  return has_stable_tensors() ? stable().is_grad_enabled() : is_true(is_grad_enabled_());
+}
 
 bool Torch::is_autocasting() const { return is_true(is_autocasting_()); }
 
@@ -144,7 +150,17 @@ bool Torch::requires_grad(nb::handle plain_tensor) const {
 }
 
 bool Torch::is_lazy(nb::handle plain_tensor, DType dtype) const {
-  return is_true(is_neg_(plain_tensor)) || (is_complex(dtype) && is_true(is_conj_(plain_tensor)));
+  if (is_complex(dtype) && is_true(is_conj_(plain_tensor))) return true;
+  const StableInterface& torch = stable();
+  void* handle = nullptr;
+  if (!has_stable_tensors() || torch.is_neg == nullptr ||
+      torch.from_python(plain_tensor.ptr(), &handle) != 0) {
+    return is_true(is_neg_(plain_tensor));
+  }
+  bool is_negated = true;
+  torch.is_neg(handle, &is_negated);
+  torch.release(handle);
+  return is_negated;
 }
 
 const Torch* loaded_torch() {

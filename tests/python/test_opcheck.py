@@ -21,6 +21,8 @@ MORE_CALLS = [
     ),
     lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.classes, entropy=True),
     lambda b: lk.index(b.logits, b.mask),
+    lambda b: lk.Sampler(seed=1).sample_with_logprobs(b.logits),
+    lambda b: lk.cross_entropy_with_grad(b.logits, b.classes, out=torch.empty_like(b.logits)),
 ]
 
 

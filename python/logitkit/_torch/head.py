@@ -16,7 +16,7 @@ from torch import Tensor
 from logitkit import _arrays, _head, _native, _runtime
 from logitkit._definition import Arguments
 from logitkit._torch import forks, tensors
-from logitkit._torch.operators import Context, DifferentiableOperator, Tensors
+from logitkit._torch.operators import Context, DifferentiableOperator, Results, Tensors
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -57,7 +57,7 @@ class HeadOperator(DifferentiableOperator):
                     arguments[f"{name}_grad_is_early"] = tensors.requires_grad(arguments[name])
         return arguments
 
-    def save(self, ctx: Context, inputs: Sequence[object], results: Tensor | Tensors) -> None:
+    def save(self, ctx: Context, inputs: Sequence[object], results: Results) -> None:
         super().save(ctx, inputs, results)
         context = cast(_HeadContext, ctx)
         named = dict(zip(self.definition.results, results, strict=True))
@@ -67,22 +67,20 @@ class HeadOperator(DifferentiableOperator):
         ranks = dict(zip(self.definition.parameters, inputs, strict=True)).get("ranks")
         context.sum_over_ranks = getattr(ranks, "sum", None)
 
-    def differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
+    def compute_grads(self, ctx: Context, saved: Tensors, upstreams: Tensors) -> Tensors:
         context = cast(_HeadContext, ctx)
         # Early gradients are scaled in place and given away, so a second backward computes its own.
         sums, context.early_grads = context.early_grads, None
         factor = upstreams[0]
-        saved = ctx.saved_tensors
-        if sums is None or factor is None or torch.is_grad_enabled():
+        if sums is None or torch.is_grad_enabled():
             with checking_as_forward(context.deferred):
-                sums, factor = self.compute_grads(ctx, saved, upstreams), None
+                sums, factor = super().compute_grads(ctx, saved, upstreams), None
         if context.sum_over_ranks is not None and sums[0] is not None:
             context.sum_over_ranks(sums[0])
-        grads: list[Tensor | None] = [None] * len(self.definition.parameters)
-        for i, (grad, tensor) in enumerate(zip(sums, saved, strict=False)):
-            if grad is not None and tensor is not None:
-                grads[i] = rounded(grad, tensor, factor)
-        return tuple(grads)
+        return [
+            None if grad is None or tensor is None else rounded(grad, tensor, factor)
+            for grad, tensor in zip(sums, saved, strict=False)
+        ]
 
 
 def _operands(

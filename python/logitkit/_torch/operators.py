@@ -18,6 +18,7 @@ from logitkit._kinds import Kind
 from logitkit._torch import registration, tensors
 
 Tensors: TypeAlias = Sequence[Tensor | None]
+Results: TypeAlias = Tensor | Tensors
 
 _SHAPE = Kind("any", _kinds.unchanged)
 
@@ -64,8 +65,7 @@ class TorchOperator:
 
     def run_registered(self, registered: Callable[..., object], arguments: Arguments) -> object:
         # The results have no gradient, whatever the arguments require.
-        with torch.no_grad():
-            return registered(*arguments.values())
+        return registered(*[x.detach() if isinstance(x, Tensor) else x for x in arguments.values()])
 
 
 class DifferentiableOperator(TorchOperator):
@@ -78,20 +78,21 @@ class DifferentiableOperator(TorchOperator):
         self.definition, self.gradients = definition, gradients
         self.backward = _backward_definition(definition, gradients, self._dispatch_backward)
         # torch passes arguments and results by position. These are the positions of the groups.
+        self._differentiable = slice(len(gradients.of))
         self._saved = slice(0 if gradients.saves_first else 1, len(definition.arrays))
         self._settings = slice(len(definition.arrays), None)
         self._saved_results = [definition.results.index(x) for x in gradients.saved_results]
-        self._num_upstreams = 1 + len(gradients.more_results)
-        self._num_grads = len(gradients.of)
-        self._no_grads = (None,) * (len(definition.parameters) - self._num_grads)
+        self._num_outputs = 1 + len(gradients.more_results)
 
         self.registered = self._registered_backward = None
         if definition.fake is not None:
-            self.registered = registration.register(definition, self.save, self.differentiate)
+            self.registered = registration.register(
+                definition, self._setup_context, self._differentiate
+            )
             self._registered_backward = registration.register(
                 self.backward, lambda *_: None, self._refuse_double_backward
             )
-        self._record = self._make_function()
+        self._apply = self._make_function().apply
         if self.records_natively:
             _native.set_recorder(definition.call, self._record)
 
@@ -108,42 +109,74 @@ class DifferentiableOperator(TorchOperator):
         return arguments
 
     def run(self, arguments: Arguments) -> object:
-        run = self._record if arguments["is_recorded"] else self.definition.run
-        return run(*arguments.values())
+        inputs = tuple(arguments.values())
+        results = cast(Results, self.definition.run(*inputs))
+        return self._record(inputs, results) if arguments["is_recorded"] else results
 
     def run_registered(self, registered: Callable[..., object], arguments: Arguments) -> object:
         return registered(*arguments.values())
 
-    def save(self, ctx: Context, inputs: Sequence[object], results: Tensor | Tensors) -> None:
-        if isinstance(results, tuple):
-            saved = [results[i] for i in self._saved_results]
-            ctx.save_for_backward(*inputs[self._saved], *saved)
-            ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(
-                *[x for x in results[self._num_upstreams :] if x is not None]
-            )
-        else:
-            ctx.save_for_backward(*inputs[self._saved])
+    def save(self, ctx: Context, inputs: Sequence[object], results: Results) -> None:
+        saved = inputs[self._saved]
+        for i in self._saved_results:
+            saved = *saved, results[i]
+        ctx.save_for_backward(*saved)
         if self.gradients.saves_first:
             ctx.settings = inputs[self._settings]
         else:
             first: Tensor = inputs[0]  # type: ignore[assignment]
             ctx.settings = (*inputs[self._settings], first.shape, _fakes.axis_order(first))
 
-    def differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
-        """The gradient of each of the forward call's arguments."""
-        return *self.compute_grads(ctx, ctx.saved_tensors, upstreams), *self._no_grads
-
     def compute_grads(self, ctx: Context, saved: Tensors, upstreams: Tensors) -> Tensors:
         """The gradients of the arguments `gradients.of`. One that is not needed is None."""
-        upstreams = upstreams[: self._num_upstreams]
-        if upstreams[0] is None and all(upstream is None for upstream in upstreams):
-            return (None,) * self._num_grads
         call = self._dispatch_backward if is_dynamo_compiling() else self.backward.call
-        if self._num_grads == 1:
+        if len(self.gradients.of) == 1:
             return (call(*saved, *upstreams, *ctx.settings),)  # type: ignore[return-value]
-        needed = ctx.needs_input_grad[: self._num_grads]
+        needed = ctx.needs_input_grad[self._differentiable]
         return call(*saved, *upstreams, *ctx.settings, *needed)  # type: ignore[return-value]
+
+    def _record(self, inputs: tuple[object, ...], results: Results) -> object:
+        """Adds a finished call to autograd's graph.
+
+        Autograd takes time for each input and output of a Function, so it is shown only the
+        differentiable ones.
+        """
+        outputs = self._apply(*inputs[self._differentiable], (inputs, results))
+        if type(results) is tuple and self._num_outputs == 1:
+            return outputs, *results[1:]
+        return outputs
+
+    def _make_function(self) -> type[torch.autograd.Function]:
+        """An autograd.Function without `setup_context`, which would cost 10 µs a call."""
+
+        def forward(ctx: Context, *arguments: tuple[Sequence[object], Results]) -> object:
+            inputs, results = arguments[-1]
+            self.save(ctx, inputs, results)
+            if self._num_outputs == 1:
+                return results[0] if type(results) is tuple else results
+            ctx.set_materialize_grads(False)
+            return results
+
+        def backward(ctx: Context, *upstreams: Tensor | None) -> Tensors:
+            return *self.compute_grads(ctx, ctx.saved_tensors, upstreams), None
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        # The name shows in a result's grad_fn.
+        return type(f"Logitkit_{self.definition.name}_", (torch.autograd.Function,), methods)
+
+    def _setup_context(self, ctx: Context, inputs: Sequence[object], results: Results) -> None:
+        """`save` for the registered operator, whose inputs and outputs autograd sees in full."""
+        self.save(ctx, inputs, results)
+        if isinstance(results, tuple):
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(*[x for x in results[self._num_outputs :] if x is not None])
+
+    def _differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
+        grads: Tensors = ()
+        upstreams = upstreams[: self._num_outputs]
+        if any(upstream is not None for upstream in upstreams):
+            grads = self.compute_grads(ctx, ctx.saved_tensors, upstreams)
+        return *grads, *[None] * (len(self.definition.parameters) - len(grads))
 
     def _dispatch_backward(self, *values: object) -> object:
         if self._registered_backward is not None:
@@ -156,20 +189,6 @@ class DifferentiableOperator(TorchOperator):
 
     def _refuse_double_backward(self, *_: object) -> NoReturn:
         raise RuntimeError(f"{self.definition.op}: double backward is not supported.")
-
-    def _make_function(self) -> Callable[..., object]:
-        """An autograd.Function without `setup_context`, which would cost 10 µs a call."""
-        definition, save = self.definition, self.save
-
-        def forward(ctx: Context, *inputs: object) -> object:
-            results: Tensor | Tensors = definition.run(*inputs)  # type: ignore[assignment]
-            save(ctx, inputs, results)
-            return results
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.differentiate)}
-        # The name shows in a result's grad_fn.
-        function = type(f"Logitkit_{definition.name}_", (torch.autograd.Function,), methods)
-        return cast(type[torch.autograd.Function], function).apply
 
 
 def _backward_definition(
