@@ -30,7 +30,7 @@ def empty_in_order(like: "Tensor", shape: Sequence[int], order: Sequence[int] | 
 
     if order is None:
         return like.new_empty(shape)
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)
 
 
 def axis_order(tensor: "Tensor") -> list[int] | None:

@@ -61,7 +61,7 @@ class Operator(Generic[_Function]):
         torch = sys.modules.get("torch")
         if torch is None or not torch.compiler.is_dynamo_compiling():
             return self.native
-        return cast(_Function, self.general)
+        return self.general  # type: ignore[return-value, unused-ignore]
 
     def general(self, first: object, /, **others: object) -> object:
         """Takes any call: converts its arguments, and uses torch's dispatcher if it must."""

@@ -132,7 +132,7 @@ def split_bias(op: str, value: object, flags: bool) -> tuple[object, object]:
     ):
         if len(value) == 0:
             return None, None
-        rows = [_entries(op, {} if row is None else row, flags) for row in value]
+        rows = [_entries(op, row if isinstance(row, Mapping) else {}, flags) for row in value]
         ids, biases = _padded([row[0] for row in rows], -1), _padded([row[1] for row in rows], 0.0)
     else:
         kind = type(value).__name__

@@ -53,7 +53,7 @@ def _made_plain(method: Callable[..., object]) -> Callable[..., object]:
 # torch pickles, copies, moves and shares only a storage of exactly its own type.
 for _name in ("__reduce__", "clone", "cpu", "to"):
     setattr(_ReusableStorage, _name, _made_plain(getattr(torch.UntypedStorage, _name)))
-ForkingPickler.register(_ReusableStorage, _made_plain(reduce_storage))
+ForkingPickler.register(_ReusableStorage, _made_plain(reduce_storage))  # type: ignore[arg-type]
 
 
 def fresh(like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

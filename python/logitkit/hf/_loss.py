@@ -88,7 +88,7 @@ class Loss:
         head_call.call.fused = True
         if self.return_stats:
             result, self.stats = result
-        return result  # type: ignore[no-any-return]
+        return result  # type: ignore[return-value]
 
     def _unfused(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
         loss = cross_entropy(logits, target, dim=-1, **options)
