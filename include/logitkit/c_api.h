@@ -38,7 +38,7 @@ enum {
   LK_INDEX_ERROR = 1,  /* An id outside its range. */
   LK_TYPE_ERROR = 2,   /* A wrong dtype. */
   LK_VALUE_ERROR = 3,  /* A wrong shape, option or device, or logits unfit to sample. */
-  LK_DEVICE_ERROR = 4, /* A failure of the device or of a provider of products. */
+  LK_DEVICE_ERROR = 4, /* A failure of the device or of the matmul. */
   LK_OUT_OF_MEMORY = 5,
   LK_SYSTEM_ERROR = 6 /* Anything else, such as a thread that could not be started. */
 };
@@ -95,14 +95,14 @@ enum {
   LK_FLOAT8 = 15
 };
 
-/* "unknown" and 0 for a number that is no dtype. */
+/* For a number that is not a dtype, these return "unknown" and 0. */
 LOGITKIT_API const char* lk_dtype_name(lk_dtype dtype);
 LOGITKIT_API int32_t lk_dtype_size(lk_dtype dtype);
 
 typedef int32_t lk_device_type;
 enum { LK_CPU = 0, LK_CUDA = 1 };
 
-/* Zeros are the CPU. */
+/* A zeroed lk_device is the CPU. */
 typedef struct lk_device {
   lk_device_type type;
   int32_t index;
@@ -148,7 +148,7 @@ typedef struct lk_dims {
   int64_t values[LK_MAX_RANK];
 } lk_dims;
 
-/* Each of these is `value`, unless `tensor` is given, which is then read on its device. */
+/* If `tensor` is not NULL, it is read on its device and `value` is unused. */
 typedef struct lk_number {
   double value;
   const lk_const_view* tensor;
@@ -189,7 +189,7 @@ LOGITKIT_API void lk_context_options_init(lk_context_options* options, size_t si
 
 /* Sets `*context` to NULL if it fails. */
 LOGITKIT_API lk_status lk_context_create(lk_context** context, const lk_context_options* options);
-/* NULL is fine. */
+/* Does nothing for NULL. */
 LOGITKIT_API void lk_context_destroy(lk_context* context);
 
 LOGITKIT_API lk_status lk_context_num_threads(const lk_context* context, int32_t* num_threads);
@@ -303,8 +303,8 @@ typedef struct lk_linear_options {
   const lk_const_view* linear_bias;
   const lk_dtype* logits_dtype;
   const int64_t* workspace_bytes;
-  /* The caller's matrix products: both functions, or neither for the built-in ones. A result of
-   * `multiply` other than 0 ends the call with LK_DEVICE_ERROR, whose value it is. */
+  /* The caller's matmul: both functions, or neither for the built-in one. If `multiply` returns a
+   * number other than 0, the call fails with LK_DEVICE_ERROR and that number as its value. */
   void* user_data;
   bool (*supports)(void* user_data, lk_dtype operands, lk_dtype out);
   int32_t (*multiply)(void* user_data, const lk_product* product);
@@ -540,7 +540,7 @@ typedef struct lk_sampler lk_sampler;
 
 /* Sets `*sampler` to NULL if it fails. */
 LOGITKIT_API lk_status lk_sampler_create(lk_sampler** sampler, const lk_sample_options* options);
-/* NULL is fine. */
+/* Does nothing for NULL. */
 LOGITKIT_API void lk_sampler_destroy(lk_sampler* sampler);
 
 /* Replaces all options but the step. */

@@ -57,7 +57,7 @@ class LOGITKIT_API Context {
   int num_threads() const;
   void set_num_threads(int num_threads);
 
-  /// Later calls go on `stream`. They reuse the workspace, so order it after the previous stream.
+  /// Later calls run on `stream`. They reuse the workspace, so make it wait for the previous one.
   void set_stream(void* stream);
 
   /// By default a call that reads ids waits for its device and throws if one was bad. With deferred

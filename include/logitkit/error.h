@@ -17,7 +17,7 @@ namespace logitkit {
 /// The value that was refused: an id, an option, or the text of a dtype, shape or device.
 using ErrorValue = std::variant<std::monostate, int64_t, uint64_t, double, std::string>;
 
-/// What an error's message says, for programs.
+/// The facts in an error's message, as fields that a program can read.
 struct ErrorFacts {
   std::string op{};
   std::string argument{};

@@ -3,10 +3,10 @@
 //
 // `input` holds hidden states of shape (..., H) and `linear_weight` has shape (V, H), both in one
 // float type and with any strides. `target` and `ids` have shape (...) and any integer type.
-// Errors are those of cross_entropy and token_logprobs. Without a provider of products a call
-// throws DeviceError, and TypeError if the provider lacks the dtype.
+// Errors are those of cross_entropy and token_logprobs. A call throws DeviceError if there is no
+// matmul, and TypeError if the matmul lacks the dtype.
 //
-// Ignored tokens are dropped before the products, and their hidden states are never read. On a GPU
+// Ignored tokens are dropped before the matmuls, and their hidden states are never read. On a GPU
 // every function here waits once, at its start, to learn how many are left. With deferred checks or
 // in a graph it does not wait, and multiplies zeros in their place.
 #pragma once
@@ -27,7 +27,7 @@ namespace logitkit {
 struct LinearOptions {
   /// Shape (V), in the dtype of `input`. It is added before the logits are scaled.
   std::optional<ConstView> linear_bias{};
-  /// What the product's result is rounded to: the dtype of `input` (the default), or float32 for a
+  /// What the matmul's result is rounded to: the dtype of `input` (the default), or float32 for a
   /// half-precision input.
   std::optional<DType> logits_dtype{};
   /// Above 0: the workspace to stay within, apart from the float32 sums of half-precision
@@ -38,8 +38,8 @@ struct LinearOptions {
   Matmul* matmul = nullptr;
 };
 
-/// The gradients to compute; the others cost nothing. Each has the shape of its argument, and its
-/// dtype or, for half precision, float32. They are overwritten, not added to.
+/// The gradients to compute; the others cost nothing. Each has its argument's shape and dtype. That
+/// of a half-precision argument may be float32 instead. They are overwritten, not added to.
 struct LinearGrads {
   std::optional<View> input{};
   std::optional<View> linear_weight{};
@@ -53,14 +53,14 @@ struct TokenStats {
   View entropy;  ///< Any float type: of the scaled and capped logits, in nats.
 };
 
-/// Writes the loss, with one product. `options.dim` must not be set.
+/// Writes the loss, with one matmul. `options.dim` must not be set.
 LOGITKIT_API void linear_cross_entropy(Context& context, const ConstView& input,
                                        const ConstView& linear_weight, const ConstView& target,
                                        const View& loss, const CrossEntropyOptions& options = {},
                                        const LinearOptions& linear = {},
                                        const std::optional<TokenStats>& stats = {});
 
-/// Writes the loss and its gradients, with one more product for each. `upstream` is the gradient of
+/// Writes the loss and its gradients, with one more matmul for each. `upstream` is the gradient of
 /// the final result with respect to `loss`: one number, or a float tensor that broadcasts to the
 /// shape of `loss`. With float16, put the loss scale in it.
 LOGITKIT_API void linear_cross_entropy_with_grad(

@@ -1,9 +1,10 @@
 // The elements that a mask selects, and the gradient.
 //
-// `input` has any dtype. `mask` is bool or uint8, where all but 0 select. They have any strides and
-// broadcast against each other. The functions throw TypeError for a wrong dtype, and ValueError for
-// a wrong shape or device, or an output that overlaps another argument. masked_select_size and
-// masked_select wait for the device, so they cannot be captured in a CUDA graph.
+// `input` has any dtype. `mask` is bool, or uint8 in which any non-zero value selects. They have
+// any strides and broadcast against each other. The functions throw TypeError for a wrong dtype,
+// and ValueError for a wrong shape or device, or an output that overlaps another argument.
+// masked_select_size and masked_select wait for the device, so they cannot be captured in a CUDA
+// graph.
 #pragma once
 
 #include <cstdint>

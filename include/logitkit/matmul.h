@@ -1,4 +1,4 @@
-// Matrix products, which logitkit borrows and never computes itself.
+// The matmul of the fused head, which comes from the caller or from another library.
 #pragma once
 
 #include "logitkit/export.h"
@@ -18,8 +18,8 @@ struct Product {
   void* stream = nullptr;  ///< On a GPU, the cudaStream_t that the work must go on.
 };
 
-/// A provider of products. It is called on the thread that called the operator, and what it throws
-/// leaves that call.
+/// A caller's matmul. It is called on the thread that called the operator, and its exceptions
+/// propagate out of that call.
 class LOGITKIT_API Matmul {
  public:
   Matmul() = default;

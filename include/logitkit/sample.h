@@ -8,7 +8,8 @@
 // Every function throws TypeError for a wrong dtype, and ValueError for a wrong shape or device, a
 // bad setting given as one number, or an output that overlaps another argument. A row that cannot
 // be sampled (see SampleStatus) gets the token -1. Unless OnInvalid::kFlag is set, the first such
-// row also throws: IndexError for a bad id and otherwise ValueError, deferred if checks are.
+// row also throws: IndexError for a bad id and otherwise ValueError. With deferred checks,
+// Context::check throws it.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +34,7 @@ enum class SampleStatus : int32_t {
 
 enum class OnInvalid : uint8_t {
   kRaise = 0,
-  kFlag = 1,  ///< Only the token -1 and the status tell of a bad row. The call never waits.
+  kFlag = 1,  ///< A bad row shows only in its token, -1, and its status. The call never waits.
 };
 
 /// One value for all rows, or a tensor that is read on its device without waiting for it. The
@@ -53,10 +54,12 @@ struct PerRow {
 /// The settings of a batch. Each list below has shape (n), for all rows, or (..., n), one a row.
 /// Ids have any integer type, and -1 pads a list. New fields are only ever added at the end.
 struct SampleOptions {
-  /// One seed serves many rows, which draw independently. With one seed a row, a row's place in the
-  /// batch does not matter. Without a seed each call takes fresh entropy.
+  /// With one seed for all rows, each row still gets its own random number. With one seed for each
+  /// row, a row's token does not depend on its place in the batch. Without a seed each call takes
+  /// fresh entropy.
   std::optional<PerRow<uint64_t>> seed{};
-  /// Which of the seed's random numbers to use: count it up. A seed without a step is refused.
+  /// Selects one of the seed's random numbers, so add 1 for each token. A seed without a step is
+  /// refused.
   std::optional<PerRow<uint64_t>> step{};
   OnInvalid on_invalid = OnInvalid::kRaise;
   /// Finite and at least 0. 0 is greedy.
@@ -161,7 +164,8 @@ class LOGITKIT_API Sampler {
   /// The step of the next call.
   uint64_t step() const { return step_; }
 
-  /// To change between calls, as when `output_ids` grows. Its `step` is not read again.
+  /// The options, which may be changed between calls, as when `output_ids` grows. Their `step` is
+  /// not read again.
   SampleOptions& options() { return options_; }
 
  private:

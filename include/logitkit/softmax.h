@@ -4,7 +4,7 @@
 // dtype. A negative `dim` counts from the end.
 //
 // -inf has probability 0. A row that holds NaN or +inf, or nothing but -inf, has no probabilities:
-// its softmax and log_softmax are NaN, and its logsumexp is NaN, +inf and -inf in that order.
+// its softmax and log_softmax are NaN, and its logsumexp is NaN, +inf or -inf respectively.
 //
 // Every function throws TypeError for a wrong dtype, and ValueError for a wrong shape, axis or
 // device, or an output that overlaps another argument.

@@ -55,11 +55,11 @@ impl Drop for Context {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Of the library.
+    /// The library's version.
     pub version: String,
     /// The instruction set in use, such as "avx2".
     pub simd_target: String,
-    /// Of a new context.
+    /// The threads that a new context uses.
     pub num_threads: usize,
 }
 

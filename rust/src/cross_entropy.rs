@@ -4,7 +4,7 @@ use crate::ffi::{self, call};
 use crate::tensor::{Output, ViewMut};
 use crate::{Context, Element, Float, Result, Tensor, View};
 
-/// What becomes of the positions' losses.
+/// How the positions' losses are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reduction {
     /// One for each position.

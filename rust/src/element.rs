@@ -1,7 +1,8 @@
 //! The types that a tensor can hold.
 
 pub(crate) mod sealed {
-    /// Only for types whose bytes may all be zero, and that are laid out as `DTYPE` says.
+    /// Implement it only for a type that is laid out as `DTYPE` says, and for which all-zero bytes
+    /// are a value.
     pub trait Sealed {
         const DTYPE: i32;
     }
@@ -19,7 +20,7 @@ pub trait Float: Element {
 /// Any integer type from `i8` to `u64`.
 pub trait Id: Element {}
 
-/// `bool`, or `u8` where all but 0 select.
+/// `bool`, or `u8` in which any non-zero value selects.
 pub trait Mask: Element {}
 
 macro_rules! half {

@@ -18,7 +18,7 @@ pub enum ErrorKind {
     Type,
     /// A wrong shape or option, or logits unfit to sample.
     Value,
-    /// No provider of matrix products, or its failure.
+    /// There is no matmul, or it failed.
     Device,
     /// No memory for a result or for workspace.
     OutOfMemory,
@@ -114,7 +114,7 @@ pub(crate) unsafe fn owned(text: *const c_char) -> String {
         .into_owned()
 }
 
-/// Call it on the thread that got `status`, before any other call.
+/// Turns a status into a `Result`. Call it on the thread that got `status`, before any other call.
 pub(crate) fn check(status: ffi::Status) -> Result<()> {
     let kind = match status {
         ffi::OK => return Ok(()),

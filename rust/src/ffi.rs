@@ -1,9 +1,9 @@
 //! The part of include/logitkit/c_api.h that this crate uses. The test
 //! tests/python/test_rust_ffi.py holds every constant, struct and function here to that header.
 //!
-//! A pointer is a reference here wherever it can be, so the compiler checks that it lasts. What it
-//! cannot check, and each `unsafe` call relies on, is that a view stays within its slice and has
-//! the slice's dtype. tensor.rs alone makes views, and holds that.
+//! Pointers are declared as references wherever possible, so that the compiler checks their
+//! lifetimes. It cannot check that a view stays within its slice and has the slice's dtype, which
+//! every `unsafe` call relies on. Only tensor.rs makes views, and it ensures both.
 
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
@@ -62,7 +62,8 @@ pub type Status = i32;
 pub type Context = *mut c_void;
 pub type Sampler = *mut c_void;
 
-/// `NO_DIM` for `None`. That number given outright stays an axis out of range.
+/// Maps `None` to `NO_DIM`. A caller's own `NO_DIM` becomes the next number, so that it is refused
+/// as out of range.
 pub fn dim(dim: Option<i32>) -> i32 {
     dim.map_or(NO_DIM, |dim| dim.max(NO_DIM + 1))
 }

@@ -1,4 +1,4 @@
-//! The fused head, whose logits never exist in full. oneDNN computes its matrix products.
+//! The fused head, whose logits never exist in full. oneDNN computes its matmuls.
 
 use crate::element::sealed::Sealed;
 use crate::ffi::{self, call};
@@ -23,7 +23,7 @@ pub struct Linear<'a, T> {
     pub weight: View<'a, T>,
     /// One for each of the V tokens.
     pub bias: Option<&'a [T]>,
-    /// Keeps half-precision products in `f32`, in place of rounding the logits.
+    /// Keeps the logits of a half-precision head in `f32`, so that they are not rounded.
     pub wide_logits: bool,
     /// The workspace to stay within.
     pub workspace_bytes: Option<usize>,
@@ -90,11 +90,11 @@ impl<'a, T: Float> LinearGrads<'a, T> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LinearLoss<R> {
-    /// As the options reduce it.
+    /// The loss, reduced as the options say.
     pub loss: Tensor<R>,
     /// Tokens that were not ignored.
     pub counted: usize,
-    /// Those whose target is the argmax.
+    /// Counted tokens whose target is the argmax.
     pub correct: usize,
     /// In nats.
     pub entropy: f64,

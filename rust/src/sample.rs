@@ -47,7 +47,7 @@ impl<'a> Ids<'a> {
 pub struct SampleOptions<'a> {
     /// Without one, each call takes fresh entropy.
     pub seed: Option<u64>,
-    /// Which of the seed's random numbers to use: count it up, or let a [`Sampler`] do so.
+    /// Selects one of the seed's random numbers. Add 1 for each token, or let a [`Sampler`] do so.
     pub step: Option<u64>,
     /// At least 0. 0 is greedy.
     pub temperature: f64,
@@ -182,7 +182,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// What a row that cannot be sampled does.
+/// What happens if a row cannot be sampled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnInvalid {
     /// The call fails.
@@ -196,7 +196,7 @@ pub enum OnInvalid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SampleStatus {
-    /// It got one.
+    /// It got a token.
     Ok,
     /// A logit is NaN.
     NaN,
@@ -218,11 +218,11 @@ pub struct Samples {
     pub tokens: Tensor<i64>,
     /// One for each row.
     pub status: Vec<SampleStatus>,
-    /// Of the tokens.
+    /// The log-probability of each token.
     pub logprobs: Tensor<f32>,
     /// Each row's most probable tokens, from the first down.
     pub top_ids: Tensor<i64>,
-    /// Of `top_ids`.
+    /// The log-probabilities of `top_ids`.
     pub top_logprobs: Tensor<f32>,
 }
 

@@ -259,7 +259,8 @@ impl<'a, T: Element> ViewMut<'a, T> {
         })
     }
 
-    /// Both come from one pointer, as Rust requires of memory that is read and written at once.
+    /// An input and an output on the same memory. Rust's aliasing rules require that both come from
+    /// one pointer.
     pub fn raw_in_place(&mut self) -> (ffi::In<'_>, ffi::Out<'_>) {
         let data = self.data.as_mut_ptr().cast();
         (

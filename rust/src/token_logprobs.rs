@@ -49,7 +49,7 @@ impl TokenLogprobsOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TokenLogprobs<R> {
-    /// Of each id in its row.
+    /// The log-probability of each id in its row.
     pub logprobs: Tensor<R>,
     /// In nats, if the options ask for it.
     pub entropy: Option<Tensor<R>>,

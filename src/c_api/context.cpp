@@ -36,7 +36,7 @@ std::vector<const char*> null_terminated(const std::vector<std::string>& names) 
   return list;
 }
 
-// Each member points into those before it.
+// Owns what lk_info returns. Each member points into the members before it.
 struct KeptInfo {
   Info facts = info();
   std::vector<const char*> simd_targets = null_terminated(facts.simd_targets);

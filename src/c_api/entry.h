@@ -21,7 +21,7 @@ struct lk_context {  // NOLINT(readability-identifier-naming)
 
 namespace logitkit::c_api {
 
-// Inside a handler: records the exception for lk_last_error, and returns its status.
+// Call it in a catch block. It records the exception for lk_last_error, and returns its status.
 lk_status record_exception(const char* op) noexcept;
 
 // An output that the caller's lk_output_allocator provides.
@@ -65,7 +65,8 @@ class Entry {
   Device device(lk_device given) const;
   DType dtype(const char* name, lk_dtype given) const;
 
-  // A C++ enum is narrower than C's, so a wrong number could wrap to a right one.
+  // Checks the range before the cast: the C++ enum is narrower, so a wrong number could wrap around
+  // to a valid one.
   template <class Enum>
   Enum choice(const char* name, int32_t given, Enum last) const {
     if (given < 0 || given > static_cast<int32_t>(last)) {
@@ -75,8 +76,8 @@ class Entry {
     return static_cast<Enum>(given);
   }
 
-  // A struct that starts with its size, as this release knows it. Null gives `defaults`, and so
-  // does each field that the caller's header lacked.
+  // Copies a caller's struct, which starts with its size and may come from another release's
+  // header. Fields that it lacks, or all of them if it is null, are taken from `defaults`.
   template <class Struct>
   Struct sized(const char* name, const Struct* given, Struct defaults) const {
     if (given != nullptr) read_sized(name, given, &defaults, sizeof defaults);
@@ -103,7 +104,8 @@ lk_status enter(const char* op, const Body& body) noexcept {
   }
 }
 
-// The body of every init function. Fields of a newer header than ours become zeros.
+// The body of every init function. If the caller's header is newer than ours, its extra fields
+// become zeros.
 template <class Struct>
 void initialize(Struct* to, size_t size, Struct defaults) noexcept {
   if (to == nullptr) return;

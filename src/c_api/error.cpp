@@ -12,7 +12,7 @@ namespace {
 
 constexpr lk_error kNoError{.message = "", .op = "", .argument = "", .bound = -1};
 
-// `described` points into the others.
+// A thread's latest error. `described` points into the other members.
 struct LastError {
   lk_error described = kNoError;
   std::string message;
@@ -51,7 +51,7 @@ void record(lk_status status, const Error& error) {
   describe_value(facts.value, last_error.described);
 }
 
-// It allocates, so it may throw in turn.
+// Storing the error allocates, so this may throw too.
 void record_current(const char* op) {
   try {
     throw;

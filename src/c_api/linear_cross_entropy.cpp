@@ -20,7 +20,7 @@ CView borrowed(const BasicView<Void>& view) {
           .device = {static_cast<lk_device_type>(view.device.type), view.device.index}};
 }
 
-// A call's lk_linear_options, whose two functions are its Matmul.
+// Converts a call's lk_linear_options, and presents their two callbacks as a Matmul.
 class Linear : public Matmul {
  public:
   Linear(const Entry& c, const lk_linear_options* given)

@@ -78,7 +78,8 @@ SampleOutputs sample_outputs(const Entry& c, const lk_sample_outputs* given) {
 
 void check_list(const Entry& c, const char* name, const void* items, size_t count) {
   if (count > 0 && items == nullptr) c.fail(name, {}, "is null.");
-  // No element is converted to anything wider than a request.
+  // This keeps count * size from overflowing for every type that an element is converted to. A
+  // request is the largest of them.
   if (count > PTRDIFF_MAX / sizeof(SampleRequest)) {
     c.fail(name, uint64_t{count}, text("has a count of ", count, ", which no memory can hold."));
   }
@@ -91,7 +92,7 @@ std::optional<std::span<const T>> list(const Entry& c, const char* name, const T
   return items == nullptr ? std::nullopt : std::optional(std::span(items, count));
 }
 
-// `biases` receives the memory that the result points into.
+// The result points into `biases`, which this fills.
 SampleRequest sample_request(const Entry& c, const lk_sample_request& r,
                              std::vector<TokenBias>& biases) {
   if (const auto given = list(c, "logit_bias", r.logit_bias, r.logit_bias_count)) {

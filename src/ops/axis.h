@@ -6,7 +6,7 @@
 
 namespace logitkit {
 
-// A tensor of shape () as one of shape (1). Any other stays as it is.
+// Views a tensor of shape () as one of shape (1). Any other is returned as it is.
 template <class Void>
 BasicView<Void> with_an_axis(BasicView<Void> view) {
   if (view.rank() == 0) view.shape = view.strides = {1};
@@ -40,8 +40,9 @@ View fully_reduced_output(const Call& call, const char* name, const View& given,
 // The strides of such a result, without `axis` if it kept that.
 Dims strides_of_rows(const ConstView& reduced, const ConstView& input, int axis);
 
-// Whether no other axis has a shorter stride. Axes of size 1 count too, so that a row alone is
-// summed in the same order as in its batch.
+// Whether `axis` has the shortest stride, which decides between the row and the panel kernels. Axes
+// of size 1 count too, so that a single row takes the same kernel, and gives the same bits, as in
+// its batch.
 bool is_inner_axis(const ConstView& view, int axis);
 
 }  // namespace logitkit

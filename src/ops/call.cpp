@@ -13,7 +13,8 @@
 namespace logitkit {
 namespace {
 
-// Beyond any address space, and low enough that kernels may add and scale offsets freely.
+// A limit on sizes and offsets. It is beyond any address space, and low enough that kernels can add
+// and scale offsets without overflow.
 constexpr int64_t kLargestSize = int64_t{1} << 56;
 
 bool is_addressable(const ConstView& view) {
@@ -246,7 +247,8 @@ void Call::raise_fault(FaultBlockIndex index) {
   if (found.owner == 0) return;
   const FaultRecord record = found.record;
   backend().zero(block, sizeof found, runtime_.stream);
-  // This download only waits for the clearing, since the next call may be on another stream.
+  // The second download only waits until the block is cleared, since the next call may use another
+  // stream.
   backend().download(&found, block, sizeof found, runtime_.stream);
   const FaultSite& site = index == kImmediateFaults ? runtime_.immediate_sites[record.site]
                                                     : runtime_.deferred_sites[record.site];

@@ -25,8 +25,8 @@ struct Named {
   std::optional<ConstView> view;
 };
 
-// Every name that a Call is given must be a string literal, because a deferred error uses it after
-// the call has ended.
+// The operator's and the arguments' names must never be freed, because a deferred error uses them
+// after the call has ended. String literals do.
 class Call {
  public:
   Call(Context& context, const char* op);
@@ -52,8 +52,8 @@ class Call {
     return kernel.function(runtime_, problem);
   }
 
-  // `view` as a matmul or a collective of the caller's receives it: with the offset added to
-  // `data`, on the devices where that is an address.
+  // Prepares a view for the caller's matmul or collective, which expects a plain pointer: `offset`
+  // is added to `data` on the devices where `data` is an address.
   template <class Void>
   BasicView<Void> for_host_library(const BasicView<Void>& view) const {
     if (!capabilities().buffers_are_addresses) return view;
@@ -81,8 +81,8 @@ class Call {
   // Calls check_view, check_dtype and check_shape.
   void check_tensor(const char* name, const ConstView& view, DType dtype, const Dims& shape) const;
 
-  // States an output, and returns the view to write. If `given` is a placeholder (ops/output.h)
-  // that is new memory; otherwise it is `given`, which must have this dtype and shape.
+  // States an output's dtype and shape, and returns the view to write. If `given` is a placeholder
+  // (ops/output.h), the output is allocated. Otherwise `given` is checked and returned.
   View output(const char* name, const View& given, DType dtype, const Dims& shape) const;
   // The same for an output with the dtype and shape of `like`. New memory has its order of axes.
   View output_like(const char* name, const View& given, const ConstView& like) const;
@@ -93,14 +93,16 @@ class Call {
   void check_apart(const char* name, const ConstView& output,
                    std::initializer_list<Named> others) const;
 
-  // `dim` as an axis of `view`, from 0. A tensor of shape () counts as having one axis.
+  // Checks `dim`, and returns it as an axis in [0, rank). A tensor of shape () counts as having one
+  // axis.
   int check_axis(const char* name, const ConstView& view, int64_t dim) const;
 
   // Defers this call's faults if waiting for them would stall the device. Backward calls do so.
   void never_wait() { deferred_ = deferred_ || capabilities().is_asynchronous; }
 
-  // What a kernel reports bad values of `view` through. `site` needs only `raise` and what that
-  // reads; the operator, the argument's name, its shape and its dtype are filled in here.
+  // Returns the sink through which a kernel reports bad values of `view`. The caller sets
+  // `site.raise` and the fields that it reads. The operator and the argument's name, shape and
+  // dtype are filled in here.
   FaultSink fault_sink(const char* name, const ConstView& view, FaultSite site);
 
   // Ends a call that made a sink. Unless checks are deferred, it waits and throws the first fault.
@@ -110,7 +112,8 @@ class Call {
   void raise_fault(FaultBlockIndex index);
 
  private:
-  // Marks the context busy. As a member, it is undone even if the rest of the constructor throws.
+  // Marks the context as busy. It is a member so that the mark is removed even if the rest of
+  // Call's constructor throws.
   class Claim {
    public:
     Claim(Runtime& runtime, const char* op);

@@ -10,14 +10,14 @@
 namespace logitkit {
 namespace {
 
-// What a dtype's rounding explains: torch.testing's tolerances, and CANN Bench's threshold.
+// The default limits for a dtype: torch.testing's tolerances, and CANN Bench's threshold.
 struct Precision {
   double atol;
   double rtol;
   double threshold;
 };
 
-// CANN Bench lets the largest relative error be this many times the threshold of the mean.
+// CANN Bench's limit on the largest relative error is this multiple of its limit on the mean.
 constexpr double kMareFactor = 10.0;
 
 Precision precision_of(DType dtype) {

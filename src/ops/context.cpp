@@ -12,7 +12,7 @@
 namespace logitkit {
 namespace {
 
-// Far above any machine, and low enough that scratch memory for each thread stays small.
+// No machine has this many threads, and the limit keeps their scratch memory small.
 constexpr int kMostThreads = 4096;
 
 template <class ErrorType = ValueError>

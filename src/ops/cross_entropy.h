@@ -1,4 +1,4 @@
-// Cross-entropy below its public functions, for the operators and bindings that build on it.
+// The internal form of cross-entropy, for the operators and bindings that build on it.
 #pragma once
 
 #include <optional>
@@ -22,22 +22,24 @@ struct CrossEntropyRequest {
   // The names that the public function gives these arguments, for messages.
   const char* input_name = "input";
   const char* grad_name = "grad";
-  // If `input` holds only some of the classes.
+  // Set if `input` holds only one rank's slice of the classes.
   const VocabularySlice* slice = nullptr;
-  // The name and the wording in the error for a bad id. Null is the wording for class labels.
+  // The ids' name in the error for a bad id, and the function that words it. Null selects the
+  // wording for class labels.
   const char* target_name = "target";
   void (*raise_bad_id)(const Fault&) = nullptr;
 };
 
-// For a scale, a cap or a temperature.
+// Checks the range of a logit scale, a softcap or a temperature.
 void check_factor(const Call& call, const char* name, double value);
 
 std::optional<ConstView> tensor_in(const NumberOrView& number);
 
-// As in PyTorch, a CPU tensor of one element goes with tensors on any device.
+// Checks a number or a tensor, and says where kernels read it. As in PyTorch, a CPU tensor of one
+// element is allowed in a call on any device.
 NumberSource number_source(const Call& call, const char* name, const NumberOrView& number);
 
-// Empty for one number.
+// The strides that broadcast `upstream` to the loss's shape. They are empty if it is one number.
 Dims upstream_strides(const Call& call, const NumberOrView& upstream, const Dims& loss_shape);
 
 Reduction parse_reduction(const char* op, std::string_view name);
@@ -46,7 +48,7 @@ Reduction parse_reduction(const char* op, std::string_view name);
 CrossEntropyProblem plan_cross_entropy(Call& call, CrossEntropyRequest& request,
                                        const CrossEntropyOptions& options);
 
-// A whole call. One without a loss is a backward call.
+// Checks, runs and finishes a request. One without a loss is a backward call.
 void cross_entropy_call(Context& context, const char* op, CrossEntropyRequest request,
                         const CrossEntropyOptions& options);
 

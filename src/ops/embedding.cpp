@@ -21,8 +21,8 @@ void raise_outside_table(const Fault& fault) {
                             "sequence longer than the position table.");
 }
 
-// The CPU moves a table's bytes at any alignment. Weights that are mapped from a checkpoint need
-// that.
+// The CPU copies a table's rows as bytes, so the table need not be aligned. Weights that are mapped
+// from a checkpoint often are not.
 ConstView as_if_aligned(ConstView table) {
   if (table.device != Device{} || table.data == nullptr || !is_known(table.dtype)) return table;
   table.offset -= static_cast<int64_t>(start_of(table, true) % dtype_size(table.dtype));

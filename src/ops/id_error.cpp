@@ -14,7 +14,8 @@ bool exceeds_int64(const Fault& fault) {
   return fault.site.dtype == DType::kUInt64 && fault.value < 0;
 }
 
-// The negative padding value that the id would be in a signed type, or 0.
+// If the id is a small negative number, such as -100, that was cast to unsigned, returns that
+// number. Otherwise returns 0.
 int64_t value_before_cast(const Fault& fault, int bits) {
   const FaultSite& site = fault.site;
   const uint64_t mask = ~uint64_t{0} >> (64 - bits);
@@ -29,7 +30,7 @@ int64_t value_before_cast(const Fault& fault, int bits) {
 
 std::string cast_note(const Fault& fault) {
   if (fault.value < 0 && !exceeds_int64(fault)) return "";
-  // An id that went through uint32 keeps its value when it is widened afterwards.
+  // An id that was cast to uint32 and then widened to 64 bits still has its uint32 value.
   const int own_bits = is_unsigned(fault.site.dtype) ? 8 * dtype_size(fault.site.dtype) : 32;
   for (const int bits : {own_bits, 32}) {
     if (const int64_t padding = value_before_cast(fault, bits); padding != 0) {
@@ -42,7 +43,8 @@ std::string cast_note(const Fault& fault) {
 
 }  // namespace
 
-// Ids compare by value: no unsigned id equals a negative ignore_index, though a uint64's bits may.
+// Ids compare by value. No unsigned id equals a negative ignore_index, even if it has the same
+// bits.
 IdRange id_range(const FaultSite& site, DType dtype) {
   const bool reachable = site.ignore_index >= 0 || !is_unsigned(dtype);
   return {site.bound, site.ignore_index, site.has_ignore_index && reachable};

@@ -10,7 +10,7 @@
 
 namespace logitkit {
 
-// The valid ids of a site whose ids have `dtype`.
+// The range that kernels test ids of `dtype` against, from the site's bound and ignore_index.
 IdRange id_range(const FaultSite& site, DType dtype);
 
 // The index of the faulty element on each axis of the argument.

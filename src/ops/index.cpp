@@ -20,7 +20,7 @@ void raise_outside_first_axis(const Fault& fault) {
 
 bool is_mask(const ConstView& key) { return key.dtype == DType::kBool; }
 
-// For a mask, the ids are yet to be found: so far they have their rank, and no elements.
+// If the key is a mask, its ids are not known yet. `ids` then has the right rank and no elements.
 Lookup plan(const Call& call, const char* name, const ConstView& table, const ConstView& key) {
   call.check_view(name, table);
   call.check_view("key", key);
@@ -55,7 +55,8 @@ Lookup plan(const Call& call, const char* name, const ConstView& table, const Co
   return lookup;
 }
 
-// A mask over every axis moves single elements. Any other is turned into the ids of slices.
+// A mask that covers every axis selects single elements. Any other is converted to the ids of the
+// slices that it selects.
 bool selects_elements(const Lookup& lookup) { return lookup.num_axes == lookup.table.rank(); }
 
 Mask counted(Call& call, const Lookup& lookup, const ConstView& key) {

@@ -27,14 +27,14 @@ Lookup plan(const Call& call, const char* name, const ConstView& table, int dim,
   return {name, with_an_axis(table), "index", index, raise_outside_axis, axis};
 }
 
-// The axis stays even for an index of shape ().
+// The result keeps the axis, at size 1, even for an index of shape ().
 Dims result_shape(const ConstView& table, const Lookup& lookup) {
   Dims shape = table.shape;
   if (!shape.empty()) shape[lookup.axis] = element_count(lookup.ids.shape);
   return shape;
 }
 
-// The result with the index's own shape in place of the axis.
+// Views the result as the lookup expects it: with the index's own shape in place of the axis.
 template <class Void>
 BasicView<Void> as_looked_up(const BasicView<Void>& result, const Lookup& lookup) {
   BasicView<Void> view = with_an_axis(result);

@@ -1,5 +1,6 @@
-// The fused head's arguments. Each call is planned as its unfused operator on logits that do not
-// exist, which checks the options and the targets' side once; run_in_chunks makes the logits.
+// Checks the fused head's arguments. Each call is planned as the unfused operator on a view that
+// has only the logits' shape and dtype, which checks the options and the targets. run_in_chunks
+// then computes the logits a chunk at a time.
 #include "ops/linear_cross_entropy.h"
 
 #include <vector>
@@ -36,7 +37,8 @@ void state_gradient(const Call& call, const char* name, std::optional<View>& gra
   check_wide_or_same(call, name, grad->dtype, of.dtype);
 }
 
-// Also states the gradients. Returns a view with the logits' shape and dtype, which nothing reads.
+// Checks the head's tensors and states their gradients. Returns a view with the logits' shape and
+// dtype, whose memory nothing reads.
 ConstView check_head(const Call& call, LinearHead& head, const char* ids_name,
                      const ConstView& ids) {
   const ConstView& input = head.input;
@@ -84,7 +86,7 @@ TokenStats state_stats(const Call& call, const TokenStats& given, DType logits) 
           call.float_output("entropy", given.entropy, real_dtype(logits), {})};
 }
 
-// `outputs` and `inputs` are those beside the head's own.
+// `outputs` and `inputs` list the call's tensors other than those in `head`.
 void check_no_overlap(const Call& call, const LinearHead& head, std::vector<Named> outputs,
                       std::initializer_list<Named> inputs) {
   outputs.insert(outputs.end(), {{"input_grad", head.grads.input},

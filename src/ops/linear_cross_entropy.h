@@ -1,4 +1,4 @@
-// The fused head below its public functions, for the bindings.
+// The internal form of the fused head, for the bindings.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,8 @@ struct LinearHead {
   ConstView weight;
   LinearOptions options{};
   LinearGrads grads{};
-  // If given, `weight` holds this rank's classes, and the gradient of `input` is this rank's term.
+  // If set, `weight` holds only this rank's classes, and the gradient of `input` must be summed
+  // over the ranks afterwards.
   const VocabularyShard* shard = nullptr;
 };
 

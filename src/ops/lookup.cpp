@@ -38,8 +38,8 @@ struct Axes {
   Layout<4> fold() const { return fold_layout<4>(shape, strides); }
 };
 
-// Calls `visit(size, steps, in_list)` for each axis of the result. The list's axes are those along
-// which only the id changes in the table.
+// Calls `visit(size, steps, in_list)` for each axis of the result. `in_list` is true for an axis
+// along which the position in the table changes only through the id.
 template <class Visitor>
 void for_each_result_axis(const Lookup& lookup, const ConstView& result, const Visitor& visit) {
   const ConstView& ids = lookup.ids;
@@ -55,7 +55,8 @@ void for_each_result_axis(const Lookup& lookup, const ConstView& result, const V
     if (in_list || lookup.per_element) {
       const int id_axis = lookup.per_element ? axis : axis - lookup.axis;
       steps[kIds] = ids.strides[id_axis];
-      // An expanded id is bad first at 0, so its copies can be treated as one slice.
+      // Along an expanded axis the id repeats, so its copies can be treated as one slice. An error
+      // still names the right position, since the first bad copy is at index 0.
       steps[kPosition] = steps[kIds] == 0 ? 0 : positions[id_axis];
     }
     visit(result.shape[axis], steps, in_list);
@@ -66,7 +67,7 @@ IdAxis id_axis(Call& call, const Lookup& lookup, int64_t stride_factor) {
   const Dims strides = part_of(lookup.table.strides, lookup.axis, lookup.num_axes);
   const Layout<1> places = fold_layout<1>(part_of(lookup.table.shape, lookup.axis, lookup.num_axes),
                                           {scaled(strides, stride_factor)});
-  // A uint64 that reads as negative is a huge id.
+  // A uint64 whose bits are negative as an int64 is a huge id, and must not count from the end.
   const bool wraps = lookup.wraps && !is_unsigned(lookup.ids.dtype);
   return {.ids = memory_of(lookup.ids),
           .dtype = lookup.ids.dtype,
@@ -77,7 +78,7 @@ IdAxis id_axis(Call& call, const Lookup& lookup, int64_t stride_factor) {
                                     {.raise = lookup.raise, .bound = places.count})};
 }
 
-// For when nothing is to be moved.
+// Checks the ids of a lookup that has no elements to copy.
 void only_check_ids(Call& call, const Lookup& lookup) {
   const ConstView& ids = lookup.ids;
   const Layout<4> items =
@@ -86,7 +87,8 @@ void only_check_ids(Call& call, const Lookup& lookup) {
     call.run(&Backend::lookup, {.items = items, .axis = id_axis(call, lookup, 0)});
 }
 
-// Makes the last axis part of each item, if it is dense on both sides and under one id.
+// If the last axis is dense in the table and in the result, and the id is constant along it, it
+// becomes part of the item that is copied.
 void absorb_last_axis(LookupProblem& problem) {
   Layout<4>& items = problem.items;
   if (items.inner_stride(kIds) != 0 || items.inner_stride(kResult) != problem.item_bytes ||
@@ -117,7 +119,8 @@ Layout<1> in_memory_order(const Dims& shape, const Dims& strides) {
   return fold_layout<1>(sorted_shape, {sorted_strides});
 }
 
-// A complex gradient is summed as two real ones, each with every second number.
+// A complex gradient is summed as two real ones: the real parts and the imaginary parts, each with
+// a stride of 2.
 void sum_gradient(Call& call, const Lookup& lookup, const ConstView& upstream, const View& grad) {
   const int parts = is_complex(grad.dtype) ? 2 : 1;
   const DType real = grad.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
@@ -176,7 +179,7 @@ void run_lookup(Call& call, const Lookup& lookup, const View& out) {
     steps[kTable] *= bytes;
     axes.add(size, steps);
   });
-  // Ones in every bit are NaN as a float, and -1 as an integer.
+  // The result for a bad id has every bit set, which is NaN as a float and -1 as an integer.
   LookupProblem problem{.table = memory_of(lookup.table).as<const char>(),
                         .out = memory_of(out).as<char>(),
                         .items = axes.fold(),

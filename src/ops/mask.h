@@ -12,20 +12,21 @@ namespace logitkit {
 // A checked mask, counted on its device.
 class Mask {
  public:
-  // `mask` has been broadcast, and `masked_strides` are those of a tensor of its shape.
+  // `mask` has been broadcast to the shape of the masked tensor, whose strides are
+  // `masked_strides`.
   Mask(Call& call, const char* name, const ConstView& mask, const Dims& masked_strides);
 
-  // Waits for the number of selected elements.
+  // The number of selected elements. It waits for the device.
   int64_t total() const;
 
-  // `list` has one axis, and exactly total() elements.
+  // Copies the selected elements to `list`, which has one axis of exactly total() elements.
   void pack(const ConstView& masked, const View& list) const;
 
   // The masked tensor's offsets at the selected elements, as int64 ids in the workspace.
   ConstView pack_offsets(int64_t total) const;
 
-  // For backward calls, which do not wait: a total other than the length of `upstream` is a fault.
-  // The result of `offsets_for` is sound even then.
+  // Backward calls do not wait for the count, so here a count that differs from the length of
+  // `upstream` is reported as a fault. `offsets_for` returns valid offsets even then.
   void unpack(const ConstView& upstream, const View& masked) const;
   ConstView offsets_for(const ConstView& upstream) const;
 

@@ -16,7 +16,7 @@
 namespace logitkit {
 namespace {
 
-// Twice a token's count in a list must fit in 32 bits.
+// The kernels keep twice a token's count in 32 bits, which limits the length of a list.
 constexpr int64_t kLongestList = std::numeric_limits<int32_t>::max();
 
 Dims without_last(const Dims& dims) { return without_axis(dims, dims.size() - 1); }
@@ -126,7 +126,7 @@ class Planner {
     seen_[num_seen_++] = {name, &view, nullptr};
   }
 
-  // Outputs come after all inputs.
+  // Add the outputs after all inputs, so that each is checked for overlap with every one.
   template <class T>
   Memory<T> add_output(const char* name, View& view, const Dims& shape) {
     view = call_.output(name, view, dtype_of<T>(), shape);
@@ -139,8 +139,8 @@ class Planner {
     return memory_of(view).as<T>();
   }
 
-  // Whether kernels must read the tensor. As in PyTorch, a CPU tensor of shape () goes with
-  // tensors on a GPU, and is then just a number.
+  // Returns whether kernels must read the tensor. As in PyTorch, a CPU tensor of shape () is
+  // allowed in a call on a GPU, and the host then reads it as a number.
   bool add_setting(SampleOperand setting, const ConstView& tensor, bool takes_floats) {
     const char* name = operand_name(setting);
     call_.check_view_anywhere(name, tensor);

@@ -12,10 +12,10 @@ namespace logitkit {
 struct SampleTargets {
   std::optional<SampleOutputs> outputs{};
   std::optional<View> probs{};
-  bool counts_steps = false;  // The step is a Sampler's: one number, which errors name.
+  bool counts_steps = false;  // Set by a Sampler, whose errors name the step.
 };
 
-// Returns the shape of the rows.
+// Checks the logits, and returns their shape without the last axis.
 Dims check_sampled_logits(const Call& call, const ConstView& logits);
 
 void run_sample(Call& call, const ConstView& logits, SampleTargets targets,

@@ -28,7 +28,8 @@ const char* rule_of(SampleOperand setting) {
   }
 }
 
-// `fault` as one in a list of ids, whose length it does not know and does not need.
+// Restates a row's `fault` as a fault in its list of ids. The list's length is not known here, and
+// the message does not need it.
 [[noreturn]] void raise_bad_id(Fault fault, const SampleFaultDetail& detail,
                                const std::string& at_step) {
   FaultSite& site = fault.site;

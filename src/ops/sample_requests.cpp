@@ -36,7 +36,8 @@ class Packer {
     return static_cast<int64_t>(size);
   }
 
-  // `fill(request, first)` writes over a list of `size` paddings.
+  // Makes one list of `size` elements for each request. It starts as padding, and `fill(request,
+  // first)` overwrites it.
   template <class T, class Fill>
   ConstView lists(int64_t size, T padding, const Fill& fill) const {
     std::vector<T> packed(requests_.size() * size, padding);

@@ -1,12 +1,12 @@
-// The softmax family's row statistics within another operator's call.
+// Lets another operator compute softmax's row statistics within its own call.
 #pragma once
 
 #include "ops/call.h"
 
 namespace logitkit {
 
-// For checked logits with their classes last. Returns workspace that holds two numbers for each
-// row: its largest logit, and the logsumexp of the differences from that.
+// The logits must have been checked, and have their classes last. Returns workspace with two
+// numbers for each row: m = max(x), and log(sum(exp(x - m))).
 Memory<const double> row_normalizers(const Call& call, const ConstView& logits);
 
 }  // namespace logitkit

@@ -86,7 +86,8 @@ TokenLogprobsProblem plan_token_logprobs(Call& call, TokenLogprobsRequest& reque
                                .logit_scale = options.logit_scale,
                                .softcap = options.softcap});
   tokens.negated = true;
-  // c tanh(s x / c) / t is the same cap with s / t and c / t.
+  // The temperature t folds into the scale s and the cap c: c tanh(s x / c) / t = (c / t) tanh((s /
+  // t) x / (c / t)).
   tokens.logit_scale /= options.temperature;
   tokens.softcap /= options.temperature;
   check_factor(call, "logit_scale / temperature", tokens.logit_scale);

@@ -1,4 +1,4 @@
-// token_logprobs below its public functions, for the fused head.
+// The internal form of token_logprobs, for the fused head.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// topk within another operator's call.
+// Lets another operator run topk within its own call.
 #pragma once
 
 #include <optional>
@@ -7,7 +7,7 @@
 
 namespace logitkit {
 
-// The arguments are checked, and have an axis. k is the size of `indices` on it.
+// The arguments must have been checked, and have at least one axis. k is `indices.shape[axis]`.
 void run_topk(const Call& call, const ConstView& input, const std::optional<View>& values,
               const View& indices, int axis);
 

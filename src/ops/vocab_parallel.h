@@ -1,5 +1,5 @@
-// Cross-entropy over a vocabulary that is cut among ranks. Each scans its own classes, and only the
-// rows' statistics travel. The bindings lend the collective.
+// Cross-entropy over a vocabulary that is sharded across ranks. Each rank scans its own classes,
+// and the ranks exchange only row statistics, through an all-gather that the binding provides.
 #pragma once
 
 #include <functional>
@@ -19,8 +19,8 @@ struct VocabularyShard {
 // Unless checks are deferred, a bad id throws before the exchange.
 void run_vocab_parallel(Call& call, const VocabularyShard& shard, CrossEntropyProblem problem);
 
-// A whole call. One without a loss is a backward call, which reads the statistics that the forward
-// call saved and exchanges nothing.
+// Checks, runs and finishes a request. One without a loss is a backward call, which reads the
+// statistics that the forward call saved and exchanges nothing.
 void vocab_parallel_call(Context& context, const char* op, const VocabularyShard& shard,
                          CrossEntropyRequest request, const CrossEntropyOptions& options);
 

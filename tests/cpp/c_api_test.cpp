@@ -276,6 +276,33 @@ TEST_F(CApi, TheCallersProductsAreUsed) {
   EXPECT_EQ(message(), "linear_cross_entropy: multiply returned 13.");
 }
 
+TEST_F(CApi, AnOutputIsAllocatedOnceItsShapeIsKnown) {
+  struct Result {
+    std::vector<int64_t> shape;
+    float values[6];
+  } result{};
+  lk_output_allocator allocator{[](void* user_data, int32_t rank, const int64_t* sizes) -> void* {
+                                  auto& to = *static_cast<Result*>(user_data);
+                                  to.shape.assign(sizes, sizes + rank);
+                                  return to.values;
+                                },
+                                &result};
+  lk_view out{&allocator, LK_FLOAT32, LK_TO_ALLOCATE};
+  ASSERT_EQ(lk_logsumexp(context, &input, &out, 1), LK_OK) << message();
+  EXPECT_THAT(result.shape, ElementsAre(2));
+  EXPECT_NEAR(result.values[0], 3 + kLoss, 1e-6);
+
+  const lk_const_view upstream{logits, LK_FLOAT32, 1, shape};
+  EXPECT_EQ(lk_topk_backward(context, &target, &upstream, &out, 1), LK_VALUE_ERROR);
+  EXPECT_THAT(message(), HasSubstr("grad cannot be allocated"));
+  out.dtype = LK_FLOAT16;
+  EXPECT_EQ(lk_logsumexp(context, &input, &out, 1), LK_TYPE_ERROR);
+  allocator.allocate = [](void*, int32_t, const int64_t*) -> void* { return nullptr; };
+  EXPECT_EQ(lk_logsumexp(context, &input, &out, 1), LK_OUT_OF_MEMORY);
+  out.data = nullptr;
+  EXPECT_EQ(lk_logsumexp(context, &input, &out, 1), LK_VALUE_ERROR);
+}
+
 TEST_F(CApi, InfoIsThatOfCpp) {
   const lk_build_info* described = nullptr;
   ASSERT_EQ(lk_info(&described), LK_OK);
