@@ -104,9 +104,8 @@ struct Cluster {
   static __device__ int64_t index() { return blockIdx.x / blocks(); }
   static __device__ int64_t count() { return gridDim.x / blocks(); }
 
-  // This thread's number in the cluster, and how many there are.
+  // This thread's number in the cluster.
   static __device__ int thread() { return static_cast<int>(rank() * blockDim.x + threadIdx.x); }
-  static __device__ int threads() { return static_cast<int>(blocks() * blockDim.x); }
 };
 
 }  // namespace logitkit::cuda

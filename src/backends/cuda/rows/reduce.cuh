@@ -52,7 +52,8 @@ struct RowOperator {
   using Values = Real[kNumInputs][kPack<T>];
 
   static constexpr int kInputs = kNumInputs;
-  // For each thread and input. float64 is limited by its exponentials, and not by memory.
+  // For each thread and input, in scan_spans. float64 is limited by its exponentials, and not by
+  // memory.
   static constexpr int kPacksInFlight = (sizeof(T) == 8 ? 2 : 4) / kInputs;
   // Blocks that a multiprocessor must hold: 2, 3 and 4 allow a thread 128, 80 and 64 registers.
   static constexpr int kResidentBlocks = 2;
@@ -82,7 +83,7 @@ struct RowArgs {
 
 // ---- The steps. `inputs(i)` is a Row or a StagedRow. ----
 
-// The packs in flight in a kernel that also writes, whose output needs registers and bandwidth.
+// The packs in flight in the kernels that may write, since those need registers for the output too.
 template <class Op>
 inline constexpr int kHalfBatch = (Op::kPacksInFlight + 1) / 2;
 
@@ -271,7 +272,7 @@ class RowReduction {
     }
   }
 
-  // For an operator that needs no scratch of its own.
+  // An operator that needs scratch of its own calls `take` and `launch_kernels` instead.
   void run() {
     Scratch::lay_out(runtime_.workspace, [&](Scratch& scratch) { take(scratch); });
     launch_kernels();
@@ -286,7 +287,7 @@ class RowReduction {
   void launch_kernels() const {
     const Spans& spans = args.spans;
     const auto launch_groups = [&](void (*kernel)(RowArgs<Op>), int64_t groups, int size) {
-      // 2^31 blocks are one too many, so CUDA reports a grid that could not cover its items.
+      // CUDA refuses 2^31 blocks, so a grid that is too large is an error and is not cut short.
       launch(runtime_, kernel, blocks_for(groups * size, int64_t{1} << 31), kBlockThreads, args);
     };
     if (spans.rows == 0) return;
@@ -298,7 +299,7 @@ class RowReduction {
   }
 
  private:
-  // Nothing if a row does not fit in a cluster.
+  // Returns nothing if a row does not fit in a cluster.
   std::optional<Grid> staged_grid() const {
     // Several small blocks share a multiprocessor, so that some load while others compute or store.
     constexpr int64_t kUsualWarps = 8 / Op::kInputs;
