@@ -250,8 +250,6 @@ def cpu(settings: Settings) -> Iterator[Table]:
                 )
         yield table
     yield _options(settings)
-    if settings.wants("3 × 4"):
-        yield _small_call(settings)
 
 
 def _options(settings: Settings) -> Table:
@@ -286,19 +284,6 @@ def _forward_limits(case: Case) -> dict[str, Job]:
         "read": read_limit(case.dense, case.target),
         "exp": lambda: native().exponentiate(count, threads),
     }
-
-
-def _small_call(settings: Settings) -> Table:
-    logits, target = torch.randn(3, 4), torch.tensor([2, -100, 1])
-    arrays = logits.numpy(), target.numpy()
-    jobs: dict[str, Job] = {
-        "logitkit, NumPy arrays": lambda: lk.cross_entropy(*arrays),
-        "logitkit, tensors": lambda: lk.cross_entropy(logits, target),
-        "PyTorch": lambda: functional.cross_entropy(logits, target),
-    }
-    table = Table("A 3 × 4 call from Python (µs)", list(jobs))
-    table.add(*(ms(1e3 * time) for time in race(jobs, 3 * settings.repeats).values()))
-    return table
 
 
 def _installed_gpu_peers() -> dict[str, Loss]:

@@ -86,10 +86,9 @@ GROUPS = {
         ),
         Pick(
             "3 × 4 tensors: the cost of a call",
-            "A 3 × 4 call from Python (µs)",
-            (),
+            "One call on a 3 × 4 float32 tensor (µs)",
+            ("cross_entropy",),
             {"PyTorch": "PyTorch"},
-            ("logitkit, tensors",),
         ),
     ],
     "Ids and masks": [
