@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import logitkit as lk
 from harness import Job, Settings, Table, fastest, ms, race, ratio, read_limit
-from logitkit._torch import head as lent
+from logitkit._torch import head as torch_head
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -141,7 +141,7 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
         )
 
     def is_native(dtype: torch.dtype) -> bool:
-        return dtype == torch.float32 or lent.products(device == "cuda", dtype).half_to_half
+        return dtype == torch.float32 or torch_head.matmul_for(device == "cuda", dtype).half_to_half
 
     for dtype in [torch.bfloat16] if device == "cuda" else _NAMES:
         add_row(shape, dtype, with_peers=is_native(dtype))
@@ -171,7 +171,7 @@ def _allocated_bytes() -> int:
 
 
 def _cpu_peak_bytes(job: Job) -> int:
-    """The most that malloc has lent beyond what it had before, polled while `job` runs.
+    """The most that malloc has handed out beyond what it had before, polled while `job` runs.
 
     Each thread has its own workspace, so a new one starts without any.
     """

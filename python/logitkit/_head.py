@@ -35,7 +35,7 @@ _CPU_BUDGET = 128 << 20
 _GPU_BUDGET = 1 << 30
 
 
-class Products(NamedTuple):
+class Matmul(NamedTuple):
     """A framework's matmul. If it does not take half-precision operands, C++ widens them first."""
 
     multiply: Callable[..., None]  # Takes a, b, out and accumulate.
@@ -100,4 +100,4 @@ def _multiply(a: NumpyArray, b: NumpyArray, out: NumpyArray, accumulate: bool) -
         out[:, columns] += a @ b[:, columns]
 
 
-NUMPY_PRODUCTS = Products(_multiply, takes_tensors=False, half_to_half=False, half_to_float=False)
+NUMPY_MATMUL = Matmul(_multiply, takes_tensors=False, half_to_half=False, half_to_float=False)

@@ -93,7 +93,7 @@ def linear_cross_entropy(
 ) -> Array | tuple[Array, TokenStats]:
     """`cross_entropy` of `input @ linear_weight.T + linear_bias`, which never exists in full.
 
-    Ignored tokens are dropped before the products. Gradients flow to those of the head's three
+    Ignored tokens are dropped before the matmuls. Gradients flow to those of the head's three
     tensors that require one. For a mean or a sum they are computed during this call, so evaluate
     under `torch.no_grad()`.
 

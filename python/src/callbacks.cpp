@@ -37,11 +37,11 @@ nb::object borrowed_tensor(const ConstView& view) {
 
 }  // namespace
 
-PythonMatmul::PythonMatmul(nb::handle products)
-    : multiply_(products.attr("multiply")),
-      takes_tensors_(nb::cast<bool>(products.attr("takes_tensors"))),
-      half_to_half_(nb::cast<bool>(products.attr("half_to_half"))),
-      half_to_float_(nb::cast<bool>(products.attr("half_to_float"))) {}
+PythonMatmul::PythonMatmul(nb::handle matmul)
+    : multiply_(matmul.attr("multiply")),
+      takes_tensors_(nb::cast<bool>(matmul.attr("takes_tensors"))),
+      half_to_half_(nb::cast<bool>(matmul.attr("half_to_half"))),
+      half_to_float_(nb::cast<bool>(matmul.attr("half_to_float"))) {}
 
 bool PythonMatmul::supports(DType operands, DType out) const {
   if (operands == real_dtype(operands)) return true;

@@ -12,8 +12,8 @@ namespace logitkit::python {
 
 class PythonMatmul final : public Matmul {
  public:
-  // `products` is a Products of the package (_head.py).
-  explicit PythonMatmul(nb::handle products);
+  // `matmul` is a Matmul of the package (_head.py).
+  explicit PythonMatmul(nb::handle matmul);
 
   bool supports(DType operands, DType out) const override;
   void multiply(const Product& product) override;

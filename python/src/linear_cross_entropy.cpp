@@ -13,10 +13,10 @@ nb::handle torch_head() {
   return imported(module, "logitkit._torch.head");
 }
 
-// Casts the head's tensors if autocast asks for it, and returns the Products that multiply them.
+// Casts the head's tensors if autocast asks for it, and returns the Matmul that multiply them.
 nb::object prepare_products(Invocation& call) {
   static nb::handle numpy_head;
-  if (!call.has_tensors()) return imported(numpy_head, "logitkit._head").attr("NUMPY_PRODUCTS");
+  if (!call.has_tensors()) return imported(numpy_head, "logitkit._head").attr("NUMPY_MATMUL");
   if (const nb::handle autocast = call.object("autocast"); !autocast.is_none()) {
     for (const char* name : {"input", "linear_weight", "linear_bias"}) {
       const nb::handle tensor = call.object(name);
@@ -25,7 +25,7 @@ nb::object prepare_products(Invocation& call) {
     }
   }
   const ConstView& input = call.input("input");
-  return call_python(torch_head().attr("products"), input.device != Device{},
+  return call_python(torch_head().attr("matmul_for"), input.device != Device{},
                      loaded_torch()->dtypes[static_cast<int>(input.dtype)]);
 }
 

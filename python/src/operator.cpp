@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "arrays.h"
+#include "core/dtype.h"
 #include "core/layout.h"
 #include "interpreter_exit.h"
 #include "invocation.h"
@@ -147,7 +148,7 @@ Route choose_route(const Operator& op, const Arguments& arguments, Invocation& c
       if (!is_plain_setting(parameter.form, value, torch)) return Route::kGeneral;
     } else if (!is_plain_array(call, i, value, torch)) {
       return Route::kGeneral;
-    } else if (may_record && torch->requires_grad(value)) {
+    } else if (may_record && !is_integer(call.view_at(i).dtype) && torch->requires_grad(value)) {
       if (i >= op.num_gradients || !op.recorder) return Route::kGeneral;
       route = Route::kRecord;
     }
@@ -184,8 +185,9 @@ PyObject* enter(PyObject* self, PyObject* const* given, Py_ssize_t num_positiona
     if (op.is_backward) call.discard_faults();
     op.body(call);
     nb::object results = call.take_results();
-    if (route == Route::kRecord)
+    if (route == Route::kRecord) {
       results = call_python(op.recorder, as_tuple(op, arguments), results);
+    }
     return results.release().ptr();
   } catch (...) {
     set_python_error();

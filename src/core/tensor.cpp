@@ -42,7 +42,8 @@ int dtype_size(DType dtype) noexcept {
 
 Dims::Dims(std::span<const int64_t> values) : size_(static_cast<int>(values.size())) {
   check_rank(values.size());
-  std::copy(values.begin(), values.end(), values_.begin());
+  // A fixed number of steps compiles to a few moves, where std::copy would call memmove.
+  for (size_t i = 0; i < kMaxRank; ++i) values_[i] = i < values.size() ? values[i] : 0;
 }
 
 void Dims::push_back(int64_t value) {

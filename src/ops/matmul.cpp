@@ -59,10 +59,9 @@ TiledMatmul::TiledMatmul(Call& call, Matmul* provider, DType operands, int64_t s
       operands_(operands),
       real_(real_dtype(operands)) {
   if (!provider_->supports(real_, real_)) {
-    call.fail<TypeError>(
-        "input", text(operands),
-        text("input is ", operands, ", but the provider of products cannot multiply ", real_,
-             ". Pass a Matmul that can."));
+    call.fail<TypeError>("input", text(operands),
+                         text("input is ", operands, ", but the matmul cannot multiply ", real_,
+                              ". Pass a Matmul that can."));
   }
   const int64_t area = scratch_bytes / (kTiles * dtype_size(real_));
   const auto side = static_cast<int64_t>(std::sqrt(static_cast<double>(area)));

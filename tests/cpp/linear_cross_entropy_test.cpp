@@ -132,7 +132,7 @@ TEST_P(FusedHead, HalfPrecisionProductsTakeFewShapesOnACpu) {
       const Result result = run(floats(Values(tokens, 1), {tokens, 1}, DType::kBFloat16), weight,
                                 ids(labels, {tokens}));
       ASSERT_TRUE(all_close(result.weight_grad, {-2.0 / 3, 1.0 / 3, 1.0 / 3}, 0x1p-7));
-      // Three products with three classes each, and at most an eighth more for the spare rows.
+      // Three matmuls with three classes each, and at most an eighth more for the spare rows.
       ASSERT_LE(provider.multiplications() - before, 3 * 3 * counted * 9 / 8);
     }
     EXPECT_LE(provider.distinct_shapes(), 3 * 12);  // Exact sizes would give 3 * 100.
@@ -271,7 +271,7 @@ TEST_P(FusedHead, UsesTheBuiltInProviderOrSaysThatThereIsNone) {
                           "Matmul."));
     return;
   }
-  // The logits are (1, -1) and (2, -2), so the results depend on each of the three products.
+  // The logits are (1, -1) and (2, -2), so the results depend on each of the three matmuls.
   // `first` and `second` are the probabilities that the two tokens give to the wrong class.
   const double first = 1 / (1 + std::exp(2));
   const double second = 1 / (1 + std::exp(-4));
@@ -281,7 +281,7 @@ TEST_P(FusedHead, UsesTheBuiltInProviderOrSaysThatThereIsNone) {
   EXPECT_TRUE(all_close(result.weight_grad, {2 * second - first, first - 2 * second}));
   if (on_cuda()) return;
   EXPECT_EQ(message_of<TypeError>([&] { call(DType::kFloat64); }),
-            "linear_cross_entropy_with_grad: input is float64, but the provider of products cannot "
+            "linear_cross_entropy_with_grad: input is float64, but the matmul cannot "
             "multiply float64. Pass a Matmul that can.");
 }
 

@@ -170,7 +170,7 @@ TEST_P(ManyRows, TheFusedHeadReadsHiddenStatesAndWritesTheirGradient) {
 }
 
 TEST_P(ManyRows, TheFusedHeadMultipliesByAWeightOfThatSize) {
-  if (!has_builtin_matmul(device().type)) GTEST_SKIP() << "plain products would take minutes";
+  if (!has_builtin_matmul(device().type)) GTEST_SKIP() << "a plain matmul would take minutes";
   const HugeTensor weight = Rows(device(), true).zeros(kWidth);
   weight.set(kRows * kWidth - 1, {12});
   Values hidden(kWidth);

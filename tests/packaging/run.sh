@@ -28,7 +28,7 @@ prints_the_loss() {
   grep -Eq '^loss +1\.12823' "$work/log" || fail "$* printed: $(cat "$work/log")"
 }
 
-# A user's machine may lack Highway, CUDA and the providers of matrix products.
+# A user's machine may lack Highway, CUDA and the matmul libraries.
 needs_only_the_system() {
   local needed
   needed=$(readelf --dynamic "$1" | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p')

@@ -158,7 +158,7 @@ def as_arrays(values):
 
 
 def assert_same(name, actual, expected):
-    """To the bit, except for the head: its products repeat only as well as their provider does."""
+    """To the bit, except for the head: its matmuls repeat only as well as their library does."""
     for ours, theirs in zip(as_arrays(actual), as_arrays(expected), strict=True):
         if OPERATORS[name].family == "head":
             assert np.abs(ours - theirs).max() <= 1e-5 * np.abs(theirs).max(), name

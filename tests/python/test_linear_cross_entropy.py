@@ -139,8 +139,8 @@ def test_an_upstream_for_each_token(device):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_gradients_are_summed_in_float32(device, native, monkeypatch):
-    products = _head.Products(torch_head._multiply, True, native, native and device == "cuda")
-    monkeypatch.setattr(torch_head, "products", lambda *_: products)
+    matmul = _head.Matmul(torch_head._multiply, True, native, native and device == "cuda")
+    monkeypatch.setattr(torch_head, "matmul_for", lambda *_: matmul)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
     input = torch.ones(1000, 1, dtype=torch.bfloat16, device=device)
     lk.linear_cross_entropy(
@@ -162,7 +162,7 @@ def test_a_single_chunk_writes_the_weights_gradient_without_a_float32_sum(
         if out.shape == weight.shape:
             written.append(out.dtype)
 
-    monkeypatch.setattr(torch_head, "products", lambda *_: _head.Products(multiply, *[True] * 3))
+    monkeypatch.setattr(torch_head, "matmul_for", lambda *_: _head.Matmul(multiply, *[True] * 3))
     sums_in_one_chunk = 0
     for tokens in range(1, 500, 16):
         written.clear()
@@ -200,9 +200,9 @@ def test_an_ignored_tokens_nan_reaches_no_gradient(batch):
     torch.testing.assert_close(torch.autograd.grad(loss, (input, weight)), expected)
 
 
-@pytest.mark.parametrize(("frozen", "products"), [(False, 3), (True, 2)])
+@pytest.mark.parametrize(("frozen", "matmuls"), [(False, 3), (True, 2)])
 def test_only_counted_tokens_and_wanted_gradients_are_multiplied(
-    batch, monkeypatch, frozen, products
+    batch, monkeypatch, frozen, matmuls
 ):
     sizes = []
 
@@ -210,13 +210,13 @@ def test_only_counted_tokens_and_wanted_gradients_are_multiplied(
         sizes.append(out.numel() * len(b))
         torch_head._multiply(a, b, out, accumulate)
 
-    monkeypatch.setattr(torch_head, "products", lambda *_: _head.Products(multiply, *[True] * 3))
+    monkeypatch.setattr(torch_head, "matmul_for", lambda *_: _head.Matmul(multiply, *[True] * 3))
     batch[1].requires_grad_(not frozen)
     lk.linear_cross_entropy(*batch).backward()
-    assert sizes == [9 * 8 * 50] * products
+    assert sizes == [9 * 8 * 50] * matmuls
     with torch.no_grad():
         lk.linear_cross_entropy(*batch)
-    assert len(sizes) == products + 1
+    assert len(sizes) == matmuls + 1
 
 
 def test_a_failing_product_leaves_the_next_call_working(batch, monkeypatch):
@@ -224,7 +224,7 @@ def test_a_failing_product_leaves_the_next_call_working(batch, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patched, pytest.raises(MemoryError):
-        patched.setattr(torch_head, "products", lambda *_: _head.Products(multiply, *[True] * 3))
+        patched.setattr(torch_head, "matmul_for", lambda *_: _head.Matmul(multiply, *[True] * 3))
         lk.linear_cross_entropy(*batch)
     assert lk.linear_cross_entropy(*batch).isfinite()
 

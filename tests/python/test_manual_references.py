@@ -26,7 +26,7 @@ def anchors(page):
 
 
 def text_of(pattern):
-    return "\n".join(path.read_text() for path in ROOT.glob(pattern))
+    return "\n".join(path.read_text() for path in ROOT.glob(pattern) if path.is_file())
 
 
 @each_page
@@ -52,7 +52,7 @@ def test_make_targets_and_build_settings_exist(page):
         "*/CMakeLists.txt",
         "cmake/*",
         "rust/*.rs",
-        "src/*/*",
+        "src/**/*",
         "tests/stress/*.cpp",
         "Makefile",
     ]

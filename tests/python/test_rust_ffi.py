@@ -39,6 +39,8 @@ def abi():
 
 
 def c_type(rust):
+    if found := re.fullmatch(r'unsafe extern "C" fn\((.*)\) -> (.*)', rust):
+        return f"{c_type(found[2])}(*)({', '.join(map(c_type, found[1].split(', ')))})"
     if found := re.fullmatch(r"Option<(&.*)>", rust):
         return c_type(found[1])
     if found := re.fullmatch(r"(?:&mut |\*mut )(.*)", rust):
@@ -57,7 +59,7 @@ def resolved(abi, kind):
 
 
 def pairs(text):
-    return re.findall(r"([\w#]+): ([^,]+?)\s*(?:,|$)", text.strip())
+    return re.findall(r"([\w#]+): ((?:\(.*?\)|[^,])+?)\s*(?:,|$)", text.strip())
 
 
 def rust_structs():

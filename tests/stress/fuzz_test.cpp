@@ -25,10 +25,10 @@ TrialKind kind_of(int64_t seed) {
   return seed % 10 < 3 ? TrialKind::kExtremeSizes : TrialKind::kSpoiled;
 }
 
-// Memory and the built-in products are each device's own.
+// Memory and the built-in matmul are each device's own.
 bool is_comparable(const Outcome& outcome) {
   return outcome.status != LK_OUT_OF_MEMORY && outcome.status != LK_DEVICE_ERROR &&
-         outcome.message.find("provider of products") == std::string::npos;
+         outcome.message.find("the matmul cannot multiply") == std::string::npos;
 }
 
 void expect_the_cpus_verdict(const Trial& trial, const Outcome& outcome, const CContext& cpu,

@@ -96,7 +96,7 @@ def _operands(
 
 
 def _needs_no_weight_sum(head: Operands) -> bool:
-    """With a single chunk, one product gives the whole gradient of a half-precision weight."""
+    """With a single chunk, one matmul gives the whole gradient of a half-precision weight."""
     input, weight = head.input, head.linear_weight
     if head.dtype().itemsize != 2 or weight.dtype != head.dtype() or weight.dim() != 2:
         return False
@@ -149,9 +149,9 @@ def checking_as_forward(deferred: bool) -> contextlib.AbstractContextManager[Non
 
 
 @functools.cache
-def products(on_cuda: bool, dtype: torch.dtype) -> _head.Products:
+def matmul_for(on_cuda: bool, dtype: torch.dtype) -> _head.Matmul:
     multiply = functools.partial(forks.call, _multiply)
-    return _head.Products(multiply, True, on_cuda or _processor_multiplies(dtype), on_cuda)
+    return _head.Matmul(multiply, True, on_cuda or _processor_multiplies(dtype), on_cuda)
 
 
 def _processor_multiplies(dtype: torch.dtype) -> bool:
