@@ -179,7 +179,7 @@ class PanelSearch {
         step(panel_ + at, c, best.first, found.first);
         step(panel_ + at + kN, c, best.second, found.second);
       }
-      store_pair<false>(best, best_ + p);
+      store_pair(best, best_ + p);
       hn::StoreU(found.first, indices, found_ + p);
       hn::StoreU(found.second, indices, found_ + p + kN);
     }

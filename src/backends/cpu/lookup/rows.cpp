@@ -42,7 +42,7 @@ HWY_INLINE void copy_line(const char* from, char* to) {
   std::memcpy(to, from, kCacheLine);
 #else
   for (int64_t i = 0; i < kCacheLine; i += kLanes<uint8_t>) {
-    put<kStream>(hn::LoadU(Tag<uint8_t>(), reinterpret_cast<const uint8_t*>(from + i)), to + i);
+    put(hn::LoadU(Tag<uint8_t>(), reinterpret_cast<const uint8_t*>(from + i)), to + i, kStream);
   }
 #endif
 }

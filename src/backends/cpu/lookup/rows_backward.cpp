@@ -51,7 +51,7 @@ void clear_bytes(char* to, int64_t bytes, bool stream) {
     if (done > 0) std::memset(to, 0, done);
     for (; done + kCacheLine <= bytes; done += kCacheLine) {
       for (int64_t i = 0; i < kCacheLine; i += 4 * kLanes<uint32_t>)
-        put<true>(splat(0U), to + done + i);
+        put(splat(0U), to + done + i, true);
     }
   }
   if (done < bytes) std::memset(to + done, 0, bytes - done);

@@ -8,7 +8,6 @@
 #endif
 
 #include <algorithm>
-#include <bit>
 
 #include "backends/cpu/rows/passes-inl.h"
 
@@ -22,10 +21,7 @@ class PanelPasses {
   static constexpr int64_t kSpan = kPanelSpan;
 
   PanelPasses(const Job<Real>& job, Workspace& workspace)
-      : job_(job),
-        op_(job.op),
-        tile_size_(op_.tile_size()),
-        holds_rows_(Pieces(op_.num_classes, kSpan).count() == 1) {
+      : job_(job), op_(job.op), holds_rows_(Pieces(op_.num_classes, kSpan).count() == 1) {
     // With a spare line for write_targets.
     const int64_t size = (std::min(op_.num_classes, kLongestPanel) + 1) * kPanelPitch;
     for (int k = 0; k < job.num_inputs(); ++k) inputs_[k] = workspace.take<Real>(size);
@@ -69,7 +65,6 @@ class PanelPasses {
     block.num_positions = num_positions;
     block.first_class = begin;
     block.num_classes = count;
-    block.panel_shift = std::countr_zero(static_cast<uint64_t>(tile_size_));
     for (int k = 0; k < kMostInputs; ++k) {
       block.inputs[k] = {inputs_[k], kPanelPitch};
       block.ahead[k] = ahead_[k];
@@ -102,14 +97,9 @@ class PanelPasses {
                              ? patch.row(runs.front(), 0).from(patch.num_classes)
                              : patch.row(runs.back(), runs.back().length).from(-begin);
     const int64_t size = classes.element_size();
-    if (!op_.classes_are_inner) {
-      return {classes.data, next.offset * size, patch.position_stride() * size,
-              classes.stride * size};
-    }
-    // Short rows lie one after another, so they are fetched as one array.
-    const int64_t step =
-        std::min(ceil_div(patch.position_stride() * size, patch.num_classes), 2 * size);
-    return {classes.data, next.offset * size, step, tile_size_ * step};
+    // Short rows lie side by side, so there each class fetches its share of a vector's rows.
+    const int64_t class_stride = classes.stride * (op_.classes_are_inner ? kLanes<Real> : 1);
+    return {classes.data, next.offset * size, patch.position_stride() * size, class_stride * size};
   }
 
   // A target outside the panel goes to the spare line after it, which saves a branch.
@@ -122,7 +112,6 @@ class PanelPasses {
 
   const Job<Real>& job_;
   const RowOperator<Real>& op_;
-  int64_t tile_size_;  // A power of two.
   // Whether a panel holds whole rows, so that it is loaded once for both passes.
   bool holds_rows_;
   Real* inputs_[kMostInputs] = {};

@@ -24,10 +24,10 @@ class RowPasses {
   // The unit in which threads share a row: long enough that merging costs nothing.
   static constexpr int64_t kSpan = 32 * kBlock;
 
-  RowPasses(const Job<Real>& job, Workspace& /*workspace*/)
+  RowPasses(const Job<Real>& job, Workspace& workspace)
       : job_(job),
         op_(job.op),
-        blocks_(op_.num_classes, kBlock),
+        blocks_(op_.num_classes, op_.num_classes < kShortestLongRow ? op_.num_classes : kBlock),
         rows_per_block_(ceil_div(kBlock, op_.num_classes)),
         exps_pitch_(ceil_div(op_.num_classes, kShortestRow) * kShortestRow),
         keeps_exps_(job.wants_exps() && op_.num_classes <= kLongestKeptRow) {
@@ -41,54 +41,74 @@ class RowPasses {
       is_direct_ = is_direct_ && is_dense(op_.inputs[k]) && !op_.maps[k].has_cap();
     }
     dtype_ = is_direct_ ? stored : dtype_of<Real>();
+    const AxisTensor<void>& output = op_.output.tensor;
+    keeps_exps_in_output_ = keeps_exps_ && !job.stream && !job.is_in_place() &&
+                            output.dtype == dtype_of<Real>() && output.stride == 1;
+    if (is_direct_) return;
+    // A block grows by a remainder and a moved edge, and the cap runs on to the end of a vector.
+    const int64_t size =
+        (is_long() ? kBlock : rows_per_block_ * op_.num_classes) + 3 * kShortestRow;
+    for (int k = 0; k < job.num_inputs(); ++k) staged_[k] = workspace.take<Real>(size);
+    if (job.write == nullptr) return;
+    result_ = workspace.take<Real>(size);
+    if (job.applies_cap_derivative()) derivatives_ = workspace.take<Real>(size);
   }
 
   // Gives a tile its workspace. A worker's two tiles share `exps`: see write_later.
   void equip(RowTile<Real>& tile, const RowTile<Real>* twin, Workspace& workspace) const {
     if (!keeps_exps_) return;
     const int64_t rows = std::min(op_.tile_size(), op_.num_positions);
-    tile.exps = twin != nullptr ? twin->exps : workspace.take<Real>(rows * exps_pitch_);
     tile.references = workspace.take<Real>(rows * blocks_.count());
+    if (keeps_exps_in_output_) return;
+    tile.exps = twin != nullptr ? twin->exps : workspace.take<Real>(rows * exps_pitch_);
   }
 
   void open(const RowTile<Real>& /*tile*/) {}
 
   void scan(RowTile<Real>& tile, int64_t begin, int64_t count, TileStats<Real>& stats) {
     for_each_group(tile, [&](const Run& rows) HWY_ATTR {
-      if (blocks_.count() > 1) return scan_long_row(tile, rows, begin, count, stats);
+      if (is_long()) return scan_long_row(tile, rows, begin, count, stats);
       job_.scan->scan_rows(block_to_scan(tile, rows, 0), tile.active, stats);
     });
   }
 
   void write(const RowTile<Real>& tile, int64_t begin, int64_t count) {
     const int64_t first = begin / kBlock;
-    const int64_t end = first + Pieces(count, kBlock).count();
+    const int64_t end = is_long() ? first + Pieces(count, kBlock).count() : 1;
     for_each_group(tile, [&](const Run& rows) HWY_ATTR {
-      for (int64_t b = first; b < end; ++b) write_block(tile, rows, b);
+      const Real* references = references_of(tile, rows.at);
+      for (int64_t b = first, next = b; b < end; b = next) {
+        // Neighbouring blocks are written as one, unless they are staged or their references
+        // differ.
+        const auto joins = [&](int64_t other) {
+          return is_direct_ && (references == nullptr || references[other] == references[b]);
+        };
+        next = b + 1;
+        while (next < end && joins(next)) ++next;
+        write_blocks(tile, rows, b, next - b);
+      }
     });
   }
 
-  // Writes a tile that has just been scanned. Long rows are deferred: the scan of the next tile
-  // writes a block of this one with each block of its own, so that memory reads and writes at once.
-  // That also frees each part of `exps` just before the scan stores into it.
+  // Writes a tile that has just been scanned. Long rows that are streamed are deferred: the scan of
+  // the next tile writes a block of this one with each block of its own, so that memory reads and
+  // writes at once. That also frees each part of `exps` just before the scan stores into it.
   void write_later(const RowTile<Real>& tile) {
     if (!defers_stores()) return write(tile, 0, op_.num_classes);
     flush();
     deferred_ = {&tile, tile.runs().data(), tile.part_of(tile.runs().front(), 0, 1), 0};
   }
 
-  bool defers_stores() const {
-    return job_.scan != nullptr && job_.write != nullptr && blocks_.count() > 1;
-  }
+  bool defers_stores() const { return keeps_exps_ && job_.stream && is_long(); }
   void flush() { write_deferred_before(kTilePositions, 0); }
 
  private:
   // A longer row's exponentials would not stay in any cache.
   static constexpr int64_t kLongestKeptRow = int64_t{1} << 19;
   // With fewer blocks, scanning one of them twice costs more than a guess saves.
-  static constexpr int64_t kFewestGuessedBlocks = 6;
-  // Short rows come to less than two blocks, and the cap runs on to the end of a vector.
-  static constexpr int64_t kBufferSize = 2 * kBlock + kShortestRow;
+  static constexpr int64_t kFewestGuessedBlocks = 4;
+  // A shorter row stays in the L1 cache, and is one block.
+  static constexpr int64_t kShortestLongRow = kFewestGuessedBlocks * kBlock + kShortestRow;
 
   // The next block to be written of a deferred tile.
   struct DeferredStores {
@@ -97,6 +117,14 @@ class RowPasses {
     Run row;
     int64_t block;
   };
+
+  bool is_long() const { return blocks_.count() > 1; }
+
+  // Null unless the position's exponentials were kept block by block.
+  const Real* references_of(const RowTile<Real>& tile, int64_t p) const {
+    const bool has_any = keeps_exps_ && is_long() && tile.active[p] == 1;
+    return has_any ? tile.references + p * blocks_.count() : nullptr;
+  }
 
   template <class Visitor>
   HWY_INLINE void for_each_group(const RowTile<Real>& tile, const Visitor& visit) const {
@@ -109,13 +137,12 @@ class RowPasses {
 
   // Making blocks.
 
-  // Runs more than a block ahead along a long row, and two blocks' worth of rows ahead of short
-  // ones.
+  // Runs more than a block ahead, because a block's maximum is found before any prefetch.
   template <class Void>
   HWY_INLINE Lookahead lookahead(const Patch<Void>& patch, const Run& rows) const {
     const int64_t size = patch.classes.element_size();
-    const int64_t lead = blocks_.count() > 1 ? 3 * kBlock / 2 * patch.classes.stride
-                                             : 2 * rows_per_block_ * patch.position_stride();
+    const int64_t lead = is_long() ? 3 * kBlock / 2 * patch.classes.stride
+                                   : (2 * rows_per_block_ - 1) * patch.position_stride();
     return {patch.classes.data, (patch.row(rows, 0).offset + lead) * size,
             patch.position_stride() * size, patch.classes.stride * size};
   }
@@ -127,7 +154,12 @@ class RowPasses {
     block.first_class = begin;
     block.num_classes = count;
     block.dtype = dtype_;
-    block.exps = {keeps_exps_ ? tile.exps + rows.at * exps_pitch_ + begin : nullptr, exps_pitch_};
+    if (keeps_exps_in_output_) {
+      const Patch<void> output = output_of(tile, begin, count);
+      block.exps = {output.row(rows, 0).template as<Real>(), output.position_stride()};
+    } else {
+      block.exps = {keeps_exps_ ? tile.exps + rows.at * exps_pitch_ + begin : nullptr, exps_pitch_};
+    }
   }
 
   HWY_INLINE void load_input(const RowTile<Real>& tile, const Run& rows, int k, Block<Real>& block,
@@ -140,9 +172,9 @@ class RowPasses {
       block.inputs[k] = {patch.row(rows, 0).address(), patch.position_stride()};
       return;
     }
-    load_rows(patch, rows, +staged_[k]);
+    load_rows(patch, rows, staged_[k]);
     if (op_.maps[k].has_cap()) {
-      apply_cap(op_.maps[k], rows.length * count, +staged_[k], cap_derivatives);
+      apply_cap(op_.maps[k], rows.length * count, staged_[k], cap_derivatives);
     }
     block.inputs[k] = {staged_[k], count};
   }
@@ -259,11 +291,10 @@ class RowPasses {
   // How many of the deferred blocks [b, end) of position `p` suit Write::write_while_summing.
   int64_t interleavable_blocks(int64_t p, int64_t b, int64_t end) const {
     const DeferredStores& next = deferred_;
-    if (!is_direct_ || !keeps_exps_ || !job_.stream || next.tile == nullptr || next.row.at != p ||
-        next.block != b || next.tile->active[p] != 1) {
-      return 0;
-    }
-    const Real* references = next.tile->references + p * blocks_.count();
+    if (!kWritesWhileSumming<Real> || !is_direct_) return 0;
+    if (next.tile == nullptr || next.row.at != p || next.block != b) return 0;
+    const Real* references = references_of(*next.tile, p);
+    if (references == nullptr) return 0;
     const int64_t to_line = output_of(*next.tile, 0, 1).row(next.row, 0).elements_to_cache_line();
     const auto is_on_line = [&](int64_t i) {
       return block_edge(references, i, to_line) == i * kBlock + to_line;
@@ -280,7 +311,7 @@ class RowPasses {
   HWY_INLINE void write_deferred_before(int64_t p, int64_t b) {
     const DeferredStores& next = deferred_;
     while (next.tile != nullptr && (next.row.at < p || (next.row.at == p && next.block < b))) {
-      write_block(*next.tile, next.row, next.block);
+      write_blocks(*next.tile, next.row, next.block, 1);
       advance_deferred(1);
     }
   }
@@ -325,10 +356,8 @@ class RowPasses {
   HWY_INLINE Block<Real> block_to_write(const RowTile<Real>& tile, const Run& rows, int64_t b,
                                         int64_t blocks) {
     const int64_t p = rows.at;
-    const bool is_long = blocks_.count() > 1;
-    const bool is_read = !is_long || tile.active[p] == 1;
-    const Real* references =
-        keeps_exps_ && is_long && is_read ? tile.references + p * blocks_.count() : nullptr;
+    const bool is_read = !is_long() || tile.active[p] == 1;
+    const Real* references = references_of(tile, p);
     const int64_t to_line = output_of(tile, 0, 1).row(rows, 0).elements_to_cache_line();
     const int64_t begin = block_edge(references, b, to_line);
     const int64_t count = block_edge(references, b + blocks, to_line) - begin;
@@ -341,27 +370,28 @@ class RowPasses {
     const bool is_tiny = whole < kSmallestFactor;
     block.exps_decay[0] = static_cast<Real>(is_tiny ? kSmallestFactor : whole);
     block.exps_decay[1] = static_cast<Real>(is_tiny ? whole * (1 / kSmallestFactor) : 1);
-    Real* derivatives = job_.applies_cap_derivative() ? derivatives_ : nullptr;
-    block.cap_derivatives = {derivatives, count};
+    block.cap_derivatives = {derivatives_, count};
     for (int k = keeps_exps_ ? 1 : 0; k < job_.write->num_inputs && is_read; ++k) {
-      load_input(tile, rows, k, block, k == 0 ? derivatives : nullptr);
+      load_input(tile, rows, k, block, k == 0 ? derivatives_ : nullptr);
     }
     const Patch<void> output = output_of(tile, begin, count);
     const bool is_staged = output.classes.dtype != dtype_ || output.classes.stride != 1;
     block.output = is_staged ? Rows<void>{result_, count}
                              : Rows<void>{output.row(rows, 0).address(), output.position_stride()};
-    block.stream = job_.stream && !is_staged;
+    const bool streams =
+        job_.stream && count * output.classes.element_size() >= kShortestStreamedBytes;
+    block.stream = streams && !is_staged;
     // A prefetch would undo the gain of streaming.
-    block.output_ahead = job_.stream ? Lookahead{result_, 0, 0, 0} : lookahead(output, rows);
+    block.output_ahead = streams ? Lookahead{this, 0, 0, 0} : lookahead(output, rows);
     return block;
   }
 
-  HWY_NOINLINE void write_block(const RowTile<Real>& tile, const Run& rows, int64_t b) {
-    const Block<Real> block = block_to_write(tile, rows, b, 1);
+  HWY_NOINLINE void write_blocks(const RowTile<Real>& tile, const Run& rows, int64_t b,
+                                 int64_t count) {
+    const Block<Real> block = block_to_write(tile, rows, b, count);
     job_.write->write_rows(block, tile);
     if (block.output.data == result_) {
-      store_rows(+result_, output_of(tile, block.first_class, block.num_classes), rows,
-                 job_.stream);
+      store_rows(result_, output_of(tile, block.first_class, block.num_classes), rows, job_.stream);
     }
     write_targets(tile, rows, block);
   }
@@ -379,9 +409,6 @@ class RowPasses {
     }
   }
 
-  alignas(kCacheLine) Real staged_[kMostInputs][kBufferSize];
-  Real derivatives_[kBufferSize];
-  Real result_[kBufferSize];
   TileStats<double> total_;  // Of the long row being scanned. In double, no width loses accuracy.
   GuessedSums parts_[kSpan / kBlock] = {};
   const Job<Real>& job_;
@@ -394,6 +421,11 @@ class RowPasses {
   // hold Real, and any tensor that is not a dense array of that is staged through a buffer.
   bool is_direct_;
   DType dtype_;
+  // An output that stays in the cache holds the exponentials itself, until they are scaled.
+  bool keeps_exps_in_output_;
+  Real* staged_[kMostInputs] = {};
+  Real* derivatives_ = nullptr;
+  Real* result_ = nullptr;
   DeferredStores deferred_{};
   double last_drop_ = 0;
   double last_decay_ = 1;

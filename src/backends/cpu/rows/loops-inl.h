@@ -120,7 +120,7 @@ struct LaneSums {
 
   // A running sum rounds away each term below half its last place, and a thousand such terms
   // matter. So vectors are summed in groups of this many.
-  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 32;
+  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 64;
 
   Vec<Real> lanes[kCount];
 
@@ -195,16 +195,16 @@ class ScanLoops final : public Scan<Real> {
           for (int half = 0; half < 2; ++half) {
             const int64_t i = c * kPanelPitch + p + half * kN;
             for (int k = 0; k < Sums::kInputs; ++k) {
-              if (half == 0 || kN * sizeof(Real) >= kCacheLine)
-                block.ahead[k].fetch_of_panel(p * block.num_classes + (2 * c + half) * kN,
-                                              block.panel_shift);
+              if (half == 0 || kN * sizeof(Real) >= kCacheLine) {
+                // The L1 cache is left to this panel.
+                block.ahead[k].template fetch<Cache::kL2>(p + half * kN, c);
+              }
               at[half].input[k] = load(block.inputs[k].template row<Real>(0) + i);
             }
             at[half].first_class = block.first_class + c;
             add(sums, exp, at[half], group[half]);
+            if (block.exps.data != nullptr) store(at[half].exp[0], block.exps.data + i);
           }
-          if (block.exps.data == nullptr) continue;
-          store_pair<false>({at[0].exp[0], at[1].exp[0]}, block.exps.data + c * kPanelPitch + p);
         }
         for (int half = 0; half < 2; ++half) total[half].add(group[half]);
       }
@@ -452,7 +452,7 @@ class WriteLoops final : public Write<Real> {
       const auto is_active = hn::Eq(active, splat(Real{1}));
       for (int64_t c = 0, i = p; c < block.num_classes; ++c, i += kPanelPitch) {
         for (int k = 0; k < Formula::kInputs; ++k) {
-          block.ahead[k].fetch_of_panel(p * block.num_classes + c * kN, block.panel_shift);
+          block.ahead[k].template fetch<Cache::kL2>(p, c);
           at.input[k] = load(block.inputs[k].template row<Real>(0) + i);
         }
         for (int k = 0; k < kLogits; ++k) {
@@ -473,7 +473,7 @@ class WriteLoops final : public Write<Real> {
   void write_while_summing(const Block<Real>& given, const RowTile<Real>& tile,
                            const Block<Real>& next, const GuessedExp<Real>* exp,
                            GuessedSums* parts) const override {
-    if constexpr (Formula::kReadsOnlyExps) {
+    if constexpr (Formula::kReadsOnlyExps && kWritesWhileSumming<Real>) {
       visit_block_type<Real>(given.dtype, [&](auto type) HWY_ATTR {
         using T = decltype(type);
         const Block<Real> block = given;
@@ -482,8 +482,8 @@ class WriteLoops final : public Write<Real> {
 #pragma GCC unroll 2
           for (int64_t i = 0; i < LaneSums<Real, Sums>::kGroup; i += 2) {
             const int64_t c = first + i * kN;
-            store_pair<true, true>({writer(c), writer(c + kN)},
-                                   block.output.template row<T>(0) + c);
+            store_pair</*kMayFlush=*/true>({writer(c), writer(c + kN)},
+                                           block.output.template row<T>(0) + c, /*stream=*/true);
           }
         });
       });

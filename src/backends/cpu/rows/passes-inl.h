@@ -45,6 +45,7 @@ struct Job {
                     write != nullptr ? write->num_inputs : 0);
   }
 
+  bool is_in_place() const { return op.output.tensor.data == op.inputs[0].tensor.data; }
   bool applies_cap_derivative() const { return write->is_logits_gradient && op.maps[0].has_cap(); }
 
   // Whether the second pass could do with the scan's exponentials in place of the logits.

@@ -24,7 +24,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace logitkit::cpu::HWY_NAMESPACE {
 
-// Long rows are taken this many classes at a time, which stay in the L1 cache.
+// Long rows are taken this many classes at a time.
 inline constexpr int64_t kBlock = 1024;
 
 inline constexpr int kMostInputs = 2;
@@ -85,16 +85,9 @@ struct Lookahead {
   int64_t position_stride;
   int64_t class_stride;
 
+  template <Cache kInto = Cache::kL1>
   HWY_INLINE void fetch(int64_t position, int64_t c) const {
-    prefetch(data, offset + position * position_stride + c * class_stride);
-  }
-
-  // For a loop over a panel of 2^shift positions. It walks the next one in the order of memory,
-  // whatever the loop's own order, and leaves the L1 cache to the present one.
-  HWY_INLINE void fetch_of_panel(int64_t elements_done, int shift) const {
-    const int64_t c = elements_done >> shift;
-    const int64_t position = elements_done - (c << shift);
-    prefetch<Cache::kL2>(data, offset + position * position_stride + c * class_stride);
+    prefetch<kInto>(data, offset + position * position_stride + c * class_stride);
   }
 };
 
@@ -109,7 +102,6 @@ struct Block {
   DType dtype;
   Rows<const void> inputs[kMostInputs];
   Lookahead ahead[kMostInputs];
-  int panel_shift;  // For Lookahead::fetch_of_panel.
   // exp(logit - max) of the first input, which a scan stores and the second pass reads. May be
   // null.
   Rows<Real> exps;
@@ -153,6 +145,11 @@ class Scan {
  protected:
   ~Scan() = default;
 };
+
+// Write::write_while_summing is compiled only where the arithmetic is quick enough to wait for
+// memory.
+template <class Real>
+inline constexpr bool kWritesWhileSumming = sizeof(Real) == 4 && HWY_NATIVE_FMA;
 
 // The loops of the second pass. WriteLoops makes them from an operator's formula.
 template <class Real>

@@ -150,12 +150,11 @@ class Schedule {
 template <class Real>
 void run_passes(Runtime& runtime, const RowOperator<Real>& op, const Scan<Real>* scan,
                 const Write<Real>* write) {
-  const AxisTensor<void>& output = op.output.tensor;
+  Job<Real> job{op, scan, write, false};
   // In place, the output's lines are already in the cache.
-  const bool stream =
-      write != nullptr && output.data != op.inputs[0].tensor.data &&
-      op.num_positions * op.num_classes * dtype_size(output.dtype) >= kSmallestStreamedOutput;
-  const Job<Real> job{op, scan, write, stream};
+  job.stream = write != nullptr && !job.is_in_place() &&
+               op.num_positions * op.num_classes * dtype_size(op.output.tensor.dtype) >=
+                   kSmallestStreamedOutput;
   const Workspace::Scope scope(runtime.workspace);
   if (op.runs_along_rows()) return Schedule<Real, RowPasses<Real>>(runtime, job).run();
   Schedule<Real, PanelPasses<Real>>(runtime, job).run();

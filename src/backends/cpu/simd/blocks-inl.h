@@ -58,44 +58,34 @@ inline constexpr int64_t kPrefetchBytes = 4096;
 inline constexpr int64_t kShortestStreamedBytes = 512;
 inline constexpr int64_t kSmallestStreamedOutput = int64_t{16} << 20;
 
-// Writes whole cache lines from `begin`, and returns where it stopped.
-template <bool kStream, bool kMayFlush, class Out, class Produce>
-HWY_INLINE int64_t write_lines(Out* out, int64_t begin, int64_t count, const Produce& produce) {
-  constexpr int64_t kN = kLanes<RealOf<Out>>;
-  constexpr int64_t kStep = std::max<int64_t>(2 * kN, kCacheLine / sizeof(Out));
-  int64_t i = begin;
-  for (; i + kStep <= count; i += kStep) {
-#pragma GCC unroll 2
-    for (int64_t j = 0; j < kStep; j += 2 * kN) {
-      store_pair<kStream, kMayFlush>({produce(i + j), produce(i + j + kN)}, out + i + j);
-    }
-  }
-  return i;
-}
-
 // Writes `count` elements, at least one vector. `produce(i)` returns the vector that begins at i.
 // Unless the call streams, it may read what `out` held there. kMayFlush is as in store_pair.
 template <bool kMayFlush = false, class Out, class Produce>
 HWY_INLINE void write_elements(Out* out, int64_t count, bool stream, const Produce& produce) {
   constexpr int64_t kN = kLanes<RealOf<Out>>;
-  // Vectors at the edges overlap their neighbours, so this one is read before they are written.
+  constexpr int64_t kLine = kCacheLine / sizeof(Out);
+  // The last vector overlaps the one before, so it is read before that is written.
   const auto last = produce(count - kN);
   int64_t i = 0;
-  int64_t streamed_to = 0;
-  if (stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes) {
+  int64_t end = count - 2 * kN + 1;
+  stream = stream && count * int64_t{sizeof(Out)} >= kShortestStreamedBytes;
+  if (stream) {
     // An ordinary store into a line that is streamed would fetch it after all, so the elements
     // before the first whole line go through a buffer.
-    Out head[std::max<int64_t>(kN, kCacheLine / sizeof(Out))];
+    Out head[kLine];
     const auto head_count =
         static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(Out));
-    if (head_count > 0) {
-      for (; i < head_count; i += kN) store(produce(i), head + i);
-      std::memcpy(out, head, head_count * sizeof(Out));
-    }
-    i = streamed_to = write_lines<true, kMayFlush>(out, head_count, count, produce);
-  } else {
-    i = write_lines<false, kMayFlush>(out, 0, count, produce);
+#pragma GCC unroll 1
+    for (; i < head_count; i += kN) store(produce(i), head + i);
+    if (head_count > 0) std::memcpy(out, head, head_count * sizeof(Out));
+    i = head_count;
+    end = count - (count - i) % std::max(kLine, 2 * kN);
   }
+  for (; i < end; i += 2 * kN) {
+    store_pair<kMayFlush>({produce(i), produce(i + kN)}, out + i, stream);
+  }
+  const int64_t streamed_to = stream ? i : 0;
+#pragma GCC unroll 1
   for (; i + kN <= count; i += kN) store(produce(i), out + i);
   if (i == count) return;
   if (count - kN >= streamed_to) return store(last, out + count - kN);

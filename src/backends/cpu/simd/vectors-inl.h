@@ -236,9 +236,9 @@ struct Pair {
 
 // A streamed store bypasses the cache. It needs an aligned address, and hwy::FlushStream before
 // another thread reads the memory.
-template <bool kStream, class V>
-HWY_INLINE void put(V v, void* to) {
-  if constexpr (kStream) {
+template <class V>
+HWY_INLINE void put(V v, void* to, bool stream) {
+  if (stream) {
     hn::Stream(v, hn::DFromV<V>(), static_cast<hn::TFromV<V>*>(to));
   } else {
     hn::StoreU(v, hn::DFromV<V>(), static_cast<hn::TFromV<V>*>(to));
@@ -251,8 +251,8 @@ HWY_INLINE Pair<RealOf<T>> load_pair(const T* from) {
 }
 
 // kMayFlush allows subnormal numbers to be stored as zeros.
-template <bool kStream, bool kMayFlush = false, class T>
-HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to) {
+template <bool kMayFlush = false, class T>
+HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to, [[maybe_unused]] bool stream = false) {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kMayFlush && std::is_same_v<T, BFloat16>) {
     // One instruction in place of thirteen. It is not part of the target, hence the assembly.
@@ -261,27 +261,26 @@ HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to) {
       asm volatile("vcvtne2ps2bf16 %1, %2, %0"
                    : "=v"(packed.raw)
                    : "v"(pair.first.raw), "v"(pair.second.raw));
-      return put<kStream>(packed, to);
+      return put(packed, to, stream);
     }
   }
 #endif
   if constexpr (std::is_floating_point_v<T>) {
-    put<kStream>(pair.first, to);
-    put<kStream>(pair.second, to + kLanes<T>);
+    put(pair.first, to, stream);
+    put(pair.second, to + kLanes<T>, stream);
   } else {
 #if HWY_TARGET == HWY_SCALAR
     store(pair.first, to);
     store(pair.second, to + 1);
 #else
     if constexpr (std::is_same_v<T, BFloat16>) {
-      put<kStream>(
-          hn::ConcatOdd(Tag<uint16_t>(), lanes_as<uint16_t>(half::round_upper(pair.second)),
+      put(hn::ConcatOdd(Tag<uint16_t>(), lanes_as<uint16_t>(half::round_upper(pair.second)),
                         lanes_as<uint16_t>(half::round_upper(pair.first))),
-          to);
+          to, stream);
     } else {
-      put<kStream>(hn::Combine(Tag<uint16_t>(), half::encode(T{}, pair.second),
-                               half::encode(T{}, pair.first)),
-                   to);
+      put(hn::Combine(Tag<uint16_t>(), half::encode(T{}, pair.second),
+                      half::encode(T{}, pair.first)),
+          to, stream);
     }
 #endif
   }
