@@ -1,4 +1,4 @@
-"""The cost of a call: every operator on a 3 × 4 tensor, where the kernel takes almost no time."""
+"""The cost of a call: every operator on a 3 by 4 tensor, where the kernel takes almost no time."""
 
 from collections.abc import Callable, Iterator
 
