@@ -18,7 +18,8 @@ namespace logitkit {
 
 constexpr uint32_t dtype_bit(DType dtype) { return 1U << static_cast<int>(dtype); }
 
-// The defaults describe the CPU.
+// The defaults describe the CPU, so a device keeps the CPU's tuning of the head unless it sets its
+// own.
 struct Capabilities {
   // As it stands in a sentence: "topk is not available on <name>".
   const char* name;
@@ -78,9 +79,9 @@ class Backend {
 
   const Capabilities capabilities;
 
-  // The source of workspace if the caller gives none. It must not refer to this object.
+  // The source of workspace if the caller gives none. It must not capture `this`.
   virtual Allocator allocator() const = 0;
-  // kFaultBlocks blocks that start as zeros and live as long as this object.
+  // An array of kFaultBlocks zeroed blocks in device memory, which this object owns.
   virtual Memory<FaultBlock> fault_blocks() = 0;
   // These three run in the stream's order. `download` then waits for the stream, and `upload` has
   // read `from` when it returns.

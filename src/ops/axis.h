@@ -37,7 +37,7 @@ View reduced_output(const Call& call, const char* name, const View& given, DType
 View fully_reduced_output(const Call& call, const char* name, const View& given, DType dtype,
                           const ConstView& input);
 
-// The strides of such a result, without `axis` if it kept that.
+// The strides of a reduced_output, with `axis` dropped if it is present.
 Dims strides_of_rows(const ConstView& reduced, const ConstView& input, int axis);
 
 // Whether `axis` has the shortest stride, which decides between the row and the panel kernels. Axes

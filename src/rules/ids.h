@@ -1,4 +1,4 @@
-// Whether an id is counted, ignored or bad. The id is as load_integer returns it.
+// Whether an id is counted, ignored or bad. The id has been cast to int64_t.
 #pragma once
 
 #include <cmath>

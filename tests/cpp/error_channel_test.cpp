@@ -18,7 +18,7 @@ class ErrorChannel : public BackendTest {
     return message_of<IndexError>([&] { context().check(); });
   }
 };
-LK_ON_EVERY_BACKEND(ErrorChannel, cross_entropy);
+LK_ON_EVERY_BACKEND(ErrorChannel, check_indices);
 
 TEST_P(ErrorChannel, ADeferredErrorHasTheImmediateOnesText) {
   const Tensor bad = ids({0, 9, -3}, {3});

@@ -9,8 +9,8 @@
 namespace logitkit {
 namespace cpu {
 
-// Each is defined in its operator's file. They have no header, so that a new kernel recompiles no
-// other; a wrong parameter type fails to link.
+// Each is defined in its operator's file. Only this file calls them, so they need no header. A
+// wrong parameter type fails to link.
 void argmax(Runtime& runtime, const ArgmaxProblem& problem);
 void check_indices(Runtime& runtime, const CheckIndicesProblem& problem);
 Differences compare(Runtime& runtime, const CompareProblem& problem);
