@@ -59,7 +59,7 @@ class Definition:
         parameters: In the order of a call by position, which is how torch passes arguments: the
             arrays, then the settings. An array that may be a number adds the setting
             "<name>_number", and `gradients` add the flag "is_recorded" at the end.
-        call: The native function that checks its arguments' types.
+        call: The native function that runs plain arguments, and passes any others to `general`.
         run: The native function for arguments that `accept` has converted.
     """
 

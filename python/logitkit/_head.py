@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TENSORS = ("input", "linear_weight", "linear_bias")
-# _torch/head.py sets the last two.
+# _torch/head.py sets "autocast" and "half_weight_grad".
 PARAMETERS = {
     "input": FLOATS,
     "linear_weight": FLOATS,

@@ -3,9 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <list>
 #include <map>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "arrays.h"
@@ -20,12 +20,23 @@ namespace {
 int chosen_threads = 0;  // 0 until set_num_threads. Guarded by the GIL.
 thread_local bool deferred_checks = false;
 
+// A thread has more than one context for a device only after a call from within a call. Python code
+// that allocates or multiplies for us can be interrupted by a signal handler or a torch function
+// mode, which may call us.
 struct ThreadContexts {
-  std::optional<Context> cpu;
+  std::list<Context> cpu;
   int default_threads = 1;
   // Never destroyed, because a captured graph may outlive the thread and points at their status.
-  std::map<int, Context*> cuda;
+  std::map<int, std::list<Context>*> cuda;
 };
+
+template <class MakeOptions>
+Context& idle_context(std::list<Context>& contexts, const MakeOptions& make_options) {
+  for (Context& context : contexts) {
+    if (!runtime_of(context).busy) return context;
+  }
+  return contexts.emplace_back(make_options());
+}
 
 ThreadContexts& thread_contexts() {
   thread_local ThreadContexts contexts;
@@ -64,22 +75,23 @@ Allocator torch_allocator(Device device) {
 
 Context& cpu_context(bool from_torch) {
   ThreadContexts& contexts = thread_contexts();
-  if (!contexts.cpu) contexts.default_threads = contexts.cpu.emplace().num_threads();
+  if (contexts.cpu.empty()) contexts.default_threads = contexts.cpu.emplace_back().num_threads();
+  Context& context = idle_context(contexts.cpu, [] { return ContextOptions{}; });
   const int host_threads = from_torch ? torch_thread_count() : 0;
   const int usual = host_threads > 0 ? host_threads : contexts.default_threads;
   const int threads = chosen_threads > 0 ? chosen_threads : usual;
-  Executor& executor = runtime_of(*contexts.cpu).executor;
+  Executor& executor = runtime_of(context).executor;
   executor.set_num_threads(threads);
   executor.set_host_threads(threads <= host_threads ? torch_parallel_for() : nullptr);
-  return *contexts.cpu;
+  return context;
 }
 
 Context& cuda_context(Device device) {
-  auto& contexts = thread_contexts().cuda;
-  if (!contexts.contains(device.index)) {
-    contexts[device.index] = new Context({.device = device, .allocator = torch_allocator(device)});
-  }
-  Context& context = *contexts[device.index];
+  std::list<Context>*& contexts = thread_contexts().cuda[device.index];
+  if (contexts == nullptr) contexts = new std::list<Context>;
+  Context& context = idle_context(*contexts, [&] {
+    return ContextOptions{.device = device, .allocator = torch_allocator(device)};
+  });
   context.set_stream(current_torch_stream(device));
   return context;
 }
@@ -95,11 +107,14 @@ void check_contexts() {
       if (!first) first = std::current_exception();
     }
   };
-  if (contexts.cpu) check(*contexts.cpu);
-  for (const auto& entry : contexts.cuda) {
-    // Calls and graphs may have run on any of the device's streams.
-    nb::module_::import_("torch").attr("cuda").attr("synchronize")(entry.first);
-    check(cuda_context(Device::cuda(entry.first)));
+  for (Context& context : contexts.cpu) check(context);
+  for (const auto& [index, of_device] : contexts.cuda) {
+    for (Context& context : *of_device) {
+      // Calls and graphs may have run on any of the device's streams.
+      nb::module_::import_("torch").attr("cuda").attr("synchronize")(index);
+      context.set_stream(current_torch_stream(Device::cuda(index)));
+      check(context);
+    }
   }
   if (first) std::rethrow_exception(first);
 }

@@ -97,8 +97,8 @@ class Invocation {
   // Reads `array` in place of an argument, such as a converted copy of it.
   void replace(std::string_view name, nb::object array);
 
-  // Results. The operator allocates each when it has stated its shape. One that is not asked for
-  // is None.
+  // Returns a placeholder for a result, which is allocated once the operator knows its shape. A
+  // result that is never requested is None.
   View output(std::string_view name, const OutputOptions& options = {});
   // The same for a backward binding. Its results are called "<argument>_grad".
   View gradient(std::string_view name);

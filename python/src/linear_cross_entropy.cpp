@@ -13,8 +13,8 @@ nb::handle torch_head() {
   return imported(module, "logitkit._torch.head");
 }
 
-// Casts the head's tensors if autocast asks for it, and returns the Matmul that multiply them.
-nb::object prepare_products(Invocation& call) {
+// Casts the head's tensors if autocast asks for it, and returns the Matmul that multiplies them.
+nb::object prepare_matmul(Invocation& call) {
   static nb::handle numpy_head;
   if (!call.has_tensors()) return imported(numpy_head, "logitkit._head").attr("NUMPY_MATMUL");
   if (const nb::handle autocast = call.object("autocast"); !autocast.is_none()) {
@@ -31,7 +31,7 @@ nb::object prepare_products(Invocation& call) {
 
 struct Head {
   explicit Head(Invocation& call)
-      : matmul(prepare_products(call)),
+      : matmul(prepare_matmul(call)),
         operands{call.input("input"),
                  call.input("linear_weight"),
                  {.linear_bias = call.optional_input("linear_bias"),

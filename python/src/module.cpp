@@ -55,6 +55,8 @@ void set_python_error() noexcept {
     translate(std::current_exception(), nullptr);
   } catch (nb::python_error& error) {
     error.restore();
+  } catch (const nb::cast_error&) {
+    PyErr_SetString(PyExc_TypeError, "A setting is too large a number, or is not valid Unicode.");
   } catch (const std::bad_alloc& error) {
     PyErr_SetString(PyExc_MemoryError, error.what());
   } catch (const std::exception& error) {

@@ -31,7 +31,8 @@ struct Operator {
   Body body;
   nb::object general;
   bool is_backward;
-  // Autocast matters if the first argument's elements have at most this many bytes.
+  // Under autocast, the package takes calls whose first argument's elements have at most this many
+  // bytes.
   int autocast_bytes;
   // How many of the first arguments have a gradient.
   size_t num_gradients;

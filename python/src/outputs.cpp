@@ -33,7 +33,7 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint
 #endif
 }
 
-// Lets the system take each page back until it is next written, so the values are lost.
+// Lets the system reclaim these pages. Their contents are undefined until they are rewritten.
 bool advise_free_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uintptr_t bytes) {
 #ifdef MADV_FREE
   return advise(address, bytes, MADV_FREE);

@@ -11,7 +11,7 @@ import torch
 import logitkit as lk
 from logitkit import _native
 from logitkit._torch import gradient_memory
-from operator_calls import KINDS, OPERATORS, assert_same, random_batch, results
+from operator_calls import KINDS, OPERATORS, assert_same, parts, random_batch, results
 
 HAS_STABLE_TENSORS = hasattr(
     ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*")))),
@@ -82,3 +82,42 @@ def test_a_result_keeps_its_inputs_order_of_axes(make, is_older, request):
 def test_a_result_has_its_tables_own_kind_of_float8(dtype):
     rows = lk.embedding(torch.tensor([1]), torch.tensor([[1.0], [2.0]]).to(dtype))
     assert (rows.dtype, rows.float().item()) == (dtype, 2.0)
+
+
+def test_a_call_may_be_made_from_within_a_calls_allocation(older_torch):
+    counts = []
+
+    class CountsNaN(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            counts.append(int(lk.count_nan(np.array([np.nan, 1.0]))))
+            return function(*arguments, **(keywords or {}))
+
+    logits = torch.zeros(1, 4)
+    with CountsNaN():
+        probabilities = lk.softmax(logits)
+    assert probabilities.tolist() == [[0.25] * 4]
+    assert set(counts) == {1}
+
+
+class GivesNoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return None
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_undefined_upstream_gradient_gives_no_gradient(name):
+    batch = random_batch(3, 8).as_kind("autograd")
+    for part in parts(OPERATORS[name].call(batch)):
+        if getattr(part, "requires_grad", False):
+            GivesNoGradient.apply(part).sum().backward(retain_graph=True)
+    assert [tensor.grad for tensor in batch] == [None] * len(batch)
+
+
+def test_a_setting_that_cannot_be_read_is_a_type_error():
+    with pytest.raises(TypeError, match="not valid Unicode"):
+        lk.cross_entropy(torch.zeros(1, 2), torch.tensor([0]), reduction="\ud800")

@@ -148,16 +148,19 @@ class DifferentiableOperator(TorchOperator):
 
     def _make_function(self) -> type[torch.autograd.Function]:
         """An autograd.Function without `setup_context`, which would cost 10 µs a call."""
+        # An undefined upstream gradient must give none, because 0 times a NaN row is NaN. Only the
+        # distributed operators, which are not registered, take zeros: every rank must all-reduce.
+        wants_zeros = self.registered is None and self._num_outputs == 1
 
         def forward(ctx: Context, *arguments: tuple[Sequence[object], Results]) -> object:
             inputs, results = arguments[-1]
             self.save(ctx, inputs, results)
-            if self._num_outputs == 1:
-                return results[0] if type(results) is tuple else results
-            ctx.set_materialize_grads(False)
-            return results
+            ctx.set_materialize_grads(wants_zeros)
+            return results[0] if self._num_outputs == 1 and type(results) is tuple else results
 
         def backward(ctx: Context, *upstreams: Tensor | None) -> Tensors:
+            if upstreams[0] is None and all(upstream is None for upstream in upstreams):
+                return [None] * (len(self.gradients.of) + 1)
             return *self.compute_grads(ctx, ctx.saved_tensors, upstreams), None
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -167,8 +170,8 @@ class DifferentiableOperator(TorchOperator):
     def _setup_context(self, ctx: Context, inputs: Sequence[object], results: Results) -> None:
         """`save` for the registered operator, whose inputs and outputs autograd sees in full."""
         self.save(ctx, inputs, results)
+        ctx.set_materialize_grads(False)
         if isinstance(results, tuple):
-            ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*[x for x in results[self._num_outputs :] if x is not None])
 
     def _differentiate(self, ctx: Context, *upstreams: Tensor | None) -> Tensors:
@@ -200,7 +203,7 @@ def _backward_definition(
     upstream = _kinds.optional(_kinds.ARRAY) if gradients.more_results else _kinds.ARRAY
     parameters["upstream"] = upstream
     parameters.update({f"{name}_upstream": upstream for name in gradients.more_results})
-    # The settings already hold the numbers that stand for arrays.
+    # `forward.settings` already has each "<name>_number", which must not be added twice.
     parameters = {name: kind._replace(number_form=None) for name, kind in parameters.items()}
     parameters.update(forward.settings)
     if not gradients.saves_first:
