@@ -144,6 +144,25 @@ TEST_P(Softmax, AConfidentRowKeepsItsTinyLogProbability) {
   EXPECT_TRUE(all_close(run(log_softmax, {20, 0}), {-2.0611536e-9, -20}));
 }
 
+TEST_P(Softmax, LogitsThatTieForTheMaximumGetTheSameProbability) {
+  std::vector<double> row = Random(6).normals(70001, 1);
+  const int64_t ties[] = {5, 3000, 20000, 40000, 70000};
+  for (const int64_t i : ties) row[i] = 7.3;
+  const std::vector<double> probabilities = run(softmax, row);
+  for (const int64_t i : ties) EXPECT_EQ(probabilities[i], probabilities[ties[0]]) << i;
+}
+
+TEST_P(Softmax, AHugeUpstreamGradientDoesNotOverflowWhereTheLogitsRise) {
+  constexpr int64_t kSize = 8192;
+  std::vector<double> row(kSize, 0);
+  std::fill_n(row.begin(), 1024, -34);
+  std::vector<double> upstream(kSize, 1e25);
+  std::fill(upstream.end() - 3584, upstream.end(), 3e25);  // Half of the classes that are likely.
+  Tensor grad = empty({kSize});
+  softmax_backward(context(), floats(row, {kSize}), floats(upstream, {kSize}), grad);
+  EXPECT_TRUE(all_close({grad.values()[2000], grad.values()[8000]}, {-1e25 / 7168, 1e25 / 7168}));
+}
+
 TEST_P(Softmax, WrongOutputsAreNamed) {
   Tensor x = floats({1, 2}, {1, 2});
   Tensor half = empty({1, 2}, DType::kFloat16);

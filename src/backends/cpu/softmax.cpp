@@ -69,6 +69,8 @@ class Softmax final : public RowOperator<Real> {
     this->inputs[0] = {problem.input, Problem::kInput};
     this->inputs[1] = {problem.upstream, Problem::kUpstream};
     this->output = {problem.out, Problem::kOut};
+    // So that the argmax of the probabilities is that of the logits.
+    this->may_guess = problem.kind != Kind::kSoftmax;
   }
 
   void run(Runtime& runtime) const {

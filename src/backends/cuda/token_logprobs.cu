@@ -14,8 +14,8 @@ class EntropyRow : public RowOperator<T, 1> {
  public:
   using Real = RealOf<T>;
   using Values = Real[1][kPack<T>];
-  // kMoment is EntropyStats::moment. kLead is 1 if the id's logit equals the maximum, less the
-  // number of earlier logits that do. So it is 1 exactly if the id is the row's argmax.
+  // kMoment is EntropyStats::moment. kLead = (1 if the id's logit is the maximum) - (the number of
+  // earlier logits that equal the maximum). So it is 1 exactly if the id is the row's argmax.
   enum Sum : uint8_t { kMoment, kLead, kSums };
   using Stats = OnlineStats<Real, 1, kSums>;
   struct Args {

@@ -97,7 +97,8 @@ class PanelPasses {
                              ? patch.row(runs.front(), 0).from(patch.num_classes)
                              : patch.row(runs.back(), runs.back().length).from(-begin);
     const int64_t size = classes.element_size();
-    // Short rows lie side by side, so there each class fetches its share of a vector's rows.
+    // Short rows are contiguous. With a step of one vector for each class, the loop over the
+    // classes prefetches as many whole rows as a vector has lanes.
     const int64_t class_stride = classes.stride * (op_.classes_are_inner ? kLanes<Real> : 1);
     return {classes.data, next.offset * size, patch.position_stride() * size, class_stride * size};
   }

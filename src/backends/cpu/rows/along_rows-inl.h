@@ -45,7 +45,8 @@ class RowPasses {
     keeps_exps_in_output_ = keeps_exps_ && !job.stream && !job.is_in_place() &&
                             output.dtype == dtype_of<Real>() && output.stride == 1;
     if (is_direct_) return;
-    // A block grows by a remainder and a moved edge, and the cap runs on to the end of a vector.
+    // There is room for a joined remainder, an edge that is moved to a cache line, and the last
+    // vector of apply_cap. Each is shorter than kShortestRow.
     const int64_t size =
         (is_long() ? kBlock : rows_per_block_ * op_.num_classes) + 3 * kShortestRow;
     for (int k = 0; k < job.num_inputs(); ++k) staged_[k] = workspace.take<Real>(size);
@@ -137,7 +138,8 @@ class RowPasses {
 
   // Making blocks.
 
-  // Runs more than a block ahead, because a block's maximum is found before any prefetch.
+  // The loop that finds a block's maximum does not prefetch, so the loop that sums must fetch more
+  // than a block ahead.
   template <class Void>
   HWY_INLINE Lookahead lookahead(const Patch<Void>& patch, const Run& rows) const {
     const int64_t size = patch.classes.element_size();
@@ -202,8 +204,8 @@ class RowPasses {
     const int64_t first = begin / kBlock;
     const int64_t end = first + Pieces(count, kBlock).count();
     const int64_t whole = blocks_.length(end - 1) == kBlock ? end : end - 1;
-    const bool guessed =
-        whole - first >= kFewestGuessedBlocks && scan_guessed(tile, row, first, whole, stats);
+    const bool guessed = op_.may_guess && whole - first >= kFewestGuessedBlocks &&
+                         scan_guessed(tile, row, first, whole, stats);
     for (int64_t b = guessed ? whole : first; b < end; ++b)
       scan_exactly(tile, row, b, b == first, stats);
     copy_stats(*job_.scan, total_, p, p + 1, stats);
@@ -223,7 +225,7 @@ class RowPasses {
   // Scans blocks [first, end) into `total_` in one pass, with the first block's maximum as a guess
   // at that of all. A class that has most of the probability must be left out of the sum, so the
   // block with the largest sum is then scanned again, exactly. Returns false if the guess was of no
-  // use: it was infinite, huge or far too low, or there was a NaN.
+  // use: it was infinite, huge or far too low, or a sum overflowed or met a NaN.
   bool scan_guessed(const RowTile<Real>& tile, const Run& row, int64_t first, int64_t end,
                     TileStats<Real>& scratch) {
     const int num_logits = job_.scan->num_logit_inputs;
@@ -250,8 +252,12 @@ class RowPasses {
       heaviest |= uint64_t{1} << best;
     }
     GuessedSums others{};
-    for (int64_t i = 0; i < count; ++i)
+    for (int64_t i = 0; i < count; ++i) {
       others += (heaviest >> i & 1) == 0 ? parts[i] : GuessedSums{};
+    }
+    for (int j = 0; j < job_.scan->num_sums; ++j) {
+      if (!std::isfinite(others.sums[j])) return false;
+    }
     for (uint64_t left = heaviest; left != 0; left &= left - 1) {
       scan_exactly(tile, row, first + std::countr_zero(left), left == heaviest, scratch);
     }
@@ -364,7 +370,8 @@ class RowPasses {
 
     Block<Real> block;
     locate(tile, rows, begin, count, block);
-    // An exponential against a guess may be large, and its product with a tiny decay still matter.
+    // A decay may underflow although its product with an exponential, which is up to 2^60, does
+    // not. So it is split into two factors.
     constexpr double kSmallestFactor = 0x1p40 * std::numeric_limits<Real>::min();
     const double whole = references != nullptr ? decay(references[b], tile.stats.max[0][p]) : 1;
     const bool is_tiny = whole < kSmallestFactor;

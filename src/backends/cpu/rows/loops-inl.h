@@ -41,8 +41,8 @@ struct Elements {
   }
 };
 
-// How the reference of a part of a row rises to the maximum of a merge. It may stay, or fall a
-// little.
+// The change from the reference of a part of a row to the maximum of a merge. It is slightly
+// negative if a guess exceeded that maximum.
 struct Rise {
   double drop;        // new max - old max, which may overflow.
   double scaled_gap;  // The same as scaled_gap computes it, which does not.

@@ -162,8 +162,8 @@ class Write {
 
   virtual void write_rows(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
   virtual void write_panel(const Block<Real>& block, const RowTile<Real>& tile) const = 0;
-  // Scan::sum_guessed for `next` and write_rows for `block`, in one loop. The two have the same
-  // size, and `exps`. The output is streamed, and begins on a cache line.
+  // Scan::sum_guessed for `next` and write_rows for `block`, in one loop. Both blocks have the same
+  // size and non-null `exps`. The output is streamed, and begins on a cache line.
   virtual void write_while_summing(const Block<Real>& block, const RowTile<Real>& tile,
                                    const Block<Real>& next, const GuessedExp<Real>* exp,
                                    GuessedSums* parts) const = 0;
@@ -188,6 +188,9 @@ class RowOperator {
   RowOperand<const void> inputs[kMostInputs] = {};
   LogitMap<Real> maps[kMostInputs] = {LogitMap<Real>::of(1, 0), LogitMap<Real>::of(1, 0)};
   RowOperand<void> output = {};  // May be the first input itself.
+  // Whether long rows may be scanned against a guessed maximum. The exponentials of two logits that
+  // tie for the maximum can then differ by a few parts in a million.
+  bool may_guess = true;
   bool has_targets = false;
   int64_t first_target = 0;  // The RowTile::target that stands for class 0.
 
