@@ -98,7 +98,8 @@ void for_each_rectangle(const Layout<N>& layout, int64_t begin, int64_t end, Vis
     piece.down.of[i] = layout.strides[outer][i];
     piece.along.of[i] = layout.inner_stride(i);
   }
-  for (const int64_t width = layout.inner_size(); piece.index < end;) {
+  const int64_t width = layout.inner_size();
+  while (end > piece.index) {  // nvcc takes `piece.index <` for the start of a template.
     if (layout.rank > 1) {
       const int64_t left = end - piece.index;
       const int64_t rows_left = layout.shape[outer] - piece.index / width % layout.shape[outer];
