@@ -184,7 +184,7 @@ def cost_of_element(kernel: Kernel, hot: Hot, element_bytes: int) -> tuple[float
             for work, cost in kernel.paths(loop.first, loop.last).items()
             if work.loads >= loop.packs and elements <= work.exps <= most_exps
         }
-        if not paths:
+        if elements == 0 or not paths:  # Such a loop merges statistics, and reads no row.
             continue
         # The most exponentials include the rescaling to a new maximum, which some lane of a warp
         # needs for nearly every pack.
