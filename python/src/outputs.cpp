@@ -51,7 +51,7 @@ nb::tuple as_tuple(const Dims& dims, int64_t factor = 1) {
 nb::object new_numpy_array(View& view, nb::handle like, bool has_its_dtype) {
   const nb::object dtype =
       has_its_dtype ? nb::object(like.attr("dtype")) : nb::str(dtype_name(view.dtype));
-  const nb::object array =
+  nb::object array =
       view.strides == contiguous_strides(view.shape) || element_count(view.shape) == 0
           ? call_python(numpy_array_type(), as_tuple(view.shape), dtype)
           : call_python(numpy_array_type(), as_tuple(view.shape), dtype, nb::none(), 0,

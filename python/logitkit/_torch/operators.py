@@ -160,7 +160,7 @@ class DifferentiableOperator(TorchOperator):
 
         def backward(ctx: Context, *upstreams: Tensor | None) -> Tensors:
             if upstreams[0] is None and all(upstream is None for upstream in upstreams):
-                return [None] * (len(self.gradients.of) + 1)
+                return (None,) * (len(self.gradients.of) + 1)
             return *self.compute_grads(ctx, ctx.saved_tensors, upstreams), None
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

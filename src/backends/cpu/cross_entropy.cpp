@@ -360,17 +360,18 @@ HWY_AFTER_NAMESPACE();
 namespace logitkit::cpu {
 
 void cross_entropy(Runtime& runtime, const CrossEntropyProblem& problem) {
-  if (problem.target_grad.data != nullptr && problem.grad.data != nullptr) {
+  const auto run = LK_SIMD_KERNEL(runtime.simd_target, cross_entropy_totals);
+  LossTotals totals{};
+  if (problem.positions.count > 0 && problem.target_grad.data != nullptr &&
+      problem.grad.data != nullptr) {
     // The target's gradient comes first, because the other may overwrite the logits.
     CrossEntropyProblem first = problem;
     CrossEntropyProblem second = problem;
     first.grad = second.target_grad = {};
-    cross_entropy(runtime, first);
-    return cross_entropy(runtime, second);
-  }
-  LossTotals totals{};
-  if (problem.positions.count > 0) {
-    totals = LK_SIMD_KERNEL(runtime.simd_target, cross_entropy_totals)(runtime, problem);
+    run(runtime, first);
+    totals = run(runtime, second);
+  } else if (problem.positions.count > 0) {
+    totals = run(runtime, problem);
   }
   if (problem.reduces_loss()) {
     store_float(problem.loss.data, problem.loss.dtype, 0,

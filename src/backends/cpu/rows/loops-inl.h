@@ -120,7 +120,7 @@ struct LaneSums {
 
   // A running sum rounds away each term below half its last place, and a thousand such terms
   // matter. So vectors are summed in groups of this many.
-  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 64;
+  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 32;
 
   Vec<Real> lanes[kCount];
 
