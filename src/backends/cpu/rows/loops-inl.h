@@ -119,8 +119,11 @@ struct LaneSums {
   static constexpr int kCount = kOwn + Sums::kSums;
 
   // A running sum rounds away each term below half its last place, and a thousand such terms
-  // matter. So vectors are summed in groups of this many.
-  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 32;
+  // matter. So vectors are summed in groups of this many. Fewer lanes take larger groups, because
+  // they would otherwise have too many groups to add.
+  static constexpr int64_t kGroup = kLanes<Real> >= 4 ? 16 : 64;
+  // In a panel each lane sums a whole row, in groups of this many classes.
+  static constexpr int64_t kPanelGroup = 32;
 
   Vec<Real> lanes[kCount];
 
@@ -190,7 +193,8 @@ class ScanLoops final : public Scan<Real> {
       }
       for (int64_t c = 0; c < block.num_classes;) {
         Lanes group[2];
-        for (const int64_t end = std::min(c + 2 * Lanes::kGroup, block.num_classes); c < end; ++c) {
+        for (const int64_t end = std::min(c + Lanes::kPanelGroup, block.num_classes); c < end;
+             ++c) {
 #pragma GCC unroll 2
           for (int half = 0; half < 2; ++half) {
             const int64_t i = c * kPanelPitch + p + half * kN;
