@@ -27,6 +27,9 @@ TEST(ContextTest, AForkedChildCanCallTheLibrary) {
 #ifdef __SANITIZE_THREAD__
   GTEST_SKIP() << "TSan cannot start threads in the child of a process that has some";
 #endif
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "GCC's ASan can leave its allocator locked in a child, if a thread was starting";
+#endif
 #ifdef LOGITKIT_EMULATED
   GTEST_SKIP() << "qemu cannot start threads in the child of a process that has some";
 #endif
