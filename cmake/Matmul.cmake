@@ -3,6 +3,12 @@
 # package never does, since it borrows the products of NumPy or torch.
 set(LOGITKIT_ONEDNN AUTO CACHE STRING "Products on the CPU by oneDNN: AUTO, ON or OFF")
 set(LOGITKIT_CUBLAS AUTO CACHE STRING "Products on a GPU by cuBLAS: AUTO, ON or OFF")
+set(logitkit_system_cblas "")
+if(APPLE)
+  set(logitkit_system_cblas /System/Library/Frameworks/Accelerate.framework/Accelerate)
+endif()
+set(LOGITKIT_CBLAS "${logitkit_system_cblas}" CACHE STRING
+    "A CBLAS library, as dlopen takes it, for products on the CPU in place of oneDNN")
 
 # Lets `source` use the provider if `option` allows it and its header and library were found.
 function(logitkit_use_provider option source include_dir library)
@@ -21,11 +27,18 @@ function(logitkit_use_provider option source include_dir library)
   endif()
 endfunction()
 
-# oneDNN's own package file would also require OpenCL's development files.
-find_path(LOGITKIT_ONEDNN_INCLUDE_DIR dnnl.h DOC "The folder that holds dnnl.h")
-find_library(LOGITKIT_ONEDNN_LIBRARY dnnl)
-logitkit_use_provider(LOGITKIT_ONEDNN backends/cpu/matmul.cpp "${LOGITKIT_ONEDNN_INCLUDE_DIR}"
-                      "${LOGITKIT_ONEDNN_LIBRARY}")
+if(LOGITKIT_CBLAS AND NOT SKBUILD)
+  set_source_files_properties(
+      ${PROJECT_SOURCE_DIR}/src/backends/cpu/matmul/cblas.cpp TARGET_DIRECTORY logitkit_objects
+      PROPERTIES COMPILE_DEFINITIONS LOGITKIT_CBLAS="${LOGITKIT_CBLAS}")
+  message(STATUS "LOGITKIT_CBLAS: ${LOGITKIT_CBLAS}")
+elseif(NOT APPLE)
+  # oneDNN's own package file would also require OpenCL's development files.
+  find_path(LOGITKIT_ONEDNN_INCLUDE_DIR dnnl.h DOC "The folder that holds dnnl.h")
+  find_library(LOGITKIT_ONEDNN_LIBRARY dnnl)
+  logitkit_use_provider(LOGITKIT_ONEDNN backends/cpu/matmul/onednn.cpp
+                        "${LOGITKIT_ONEDNN_INCLUDE_DIR}" "${LOGITKIT_ONEDNN_LIBRARY}")
+endif()
 
 if(logitkit_cuda_mode STREQUAL "ON")
   find_path(LOGITKIT_CUBLAS_INCLUDE_DIR cublas_v2.h

@@ -34,7 +34,7 @@ struct LinearOptions {
   /// gradients and about a row of logits for each thread. By default 128 MiB on the CPU and 1 GiB
   /// on a GPU. A chunk has at least one token.
   std::optional<int64_t> workspace_bytes{};
-  /// Null for oneDNN or cuBLAS: see has_builtin_matmul.
+  /// Null for the built-in one: see has_builtin_matmul.
   Matmul* matmul = nullptr;
 };
 

@@ -34,9 +34,10 @@ class LOGITKIT_API Matmul {
   virtual void multiply(const Product& product) = 0;
 };
 
-/// Whether a call on such a device can do without a Matmul: the library was built with oneDNN (CPU)
-/// or cuBLAS (CUDA), and finds it on this machine. Each is loaded when it is first needed. oneDNN
-/// has no float64, and its OpenMP threads do not survive `fork`.
+/// Whether a call on such a device can do without a Matmul: the library was built for oneDNN or a
+/// CBLAS such as Apple's Accelerate (CPU), or for cuBLAS (CUDA), and finds it on this machine. Each
+/// is loaded when it is first needed. oneDNN has no float64, and its OpenMP threads do not survive
+/// `fork`.
 LOGITKIT_API bool has_builtin_matmul(DeviceType device);
 
 }  // namespace logitkit

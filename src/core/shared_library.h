@@ -10,10 +10,11 @@ namespace logitkit {
 // It stays loaded, since its threads and handles outlive any call.
 class SharedLibrary {
  public:
-  // Tries the loader's own search for `name`, and then `folder`.
-  SharedLibrary(const std::string& name, const std::string& folder)
+  // Tries the loader's own search for `name`, and then `folder` if there is one.
+  explicit SharedLibrary(const std::string& name, const std::string& folder = "")
       : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (handle_ == nullptr) handle_ = dlopen((folder + "/" + name).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (handle_ != nullptr || folder.empty()) return;
+    handle_ = dlopen((folder + "/" + name).c_str(), RTLD_NOW | RTLD_LOCAL);
   }
 
   // Null if the library or the function is missing.

@@ -14,4 +14,9 @@ const char* simd_target_name(SimdTarget target);
 // The targets that this processor supports, best first.
 std::vector<SimdTarget> supported_simd_targets();
 
+// Whether the processor has AVX-512's bfloat16 instructions, which no target requires. It is a
+// variable so that a kernel's loop can test it, and is false until the library has been
+// initialised.
+extern const bool kHasAvx512Bf16;
+
 }  // namespace logitkit

@@ -17,6 +17,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it needs Linux")
     if item.get_closest_marker("gpu") and not (
         torch.cuda.is_available() and lk.info().cuda_devices
     ):

@@ -1,5 +1,8 @@
 """Imports, and the choice of SIMD target and threads."""
 
+import platform
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +39,19 @@ def test_the_first_call_may_be_inside_a_compiled_function():
     assert done.stdout == "0.6931\n", done.stderr
 
 
+@pytest.mark.linux
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors have one target")
+def test_the_best_simd_target_is_the_one_that_linux_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512": {"avx512vl", "avx512dq", "avx512bw", "avx512cd"},
+        "avx2": {"avx2", "fma", "f16c", "bmi2"},
+        "sse4": {"sse4_2"},
+        "baseline": set(),
+    }
+    assert lk.info().simd_targets[0] == next(name for name in needs if needs[name] <= flags)
+
+
 def test_the_environment_chooses_the_simd_target():
     lowest = lk.info().simd_targets[-1]
     code = "import logitkit as lk; print(lk.info().simd_target)"
@@ -43,6 +59,7 @@ def test_the_environment_chooses_the_simd_target():
     assert 'LOGITKIT_SIMD is "mmx"' in run_python(code, LOGITKIT_SIMD="mmx").stderr
 
 
+@pytest.mark.linux
 def test_the_default_threads_follow_the_affinity_mask():
     done = run_python(
         "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})\n"

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "backends/cpu/matmul.h"
+#include "backends/cpu/matmul/providers.h"
 
 namespace logitkit {
 namespace cpu {
@@ -34,7 +34,7 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() : Backend({.name = "the CPU", .matmul_library = "oneDNN"}) {
+  CpuBackend() : Backend({.name = "the CPU", .matmul_library = "oneDNN or CBLAS"}) {
     argmax = cpu::argmax;
     check_indices = cpu::check_indices;
     compare = cpu::compare;

@@ -136,7 +136,7 @@ template <class Real>
 HWY_INLINE void set_gradient(RowTile<Real>& tile, int64_t p, Real exp_scale, Real at_target) {
   tile.exp_scale[0][p] = exp_scale;
   const Real given = tile.active[p];
-  const Real active = (given == 1) & (exp_scale != exp_scale) ? not_a_number<Real>() : given;
+  const Real active = ((given == 1) & (exp_scale != exp_scale)) ? not_a_number<Real>() : given;
   tile.active[p] = active;
   tile.at_target[p] = active == 1 ? at_target : active;
 }

@@ -256,7 +256,7 @@ HWY_INLINE void store_pair(Pair<RealOf<T>> pair, T* to, [[maybe_unused]] bool st
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kMayFlush && std::is_same_v<T, BFloat16>) {
     // One instruction in place of thirteen. It is not part of the target, hence the assembly.
-    if (HWY_LIKELY(__builtin_cpu_supports("avx512bf16"))) {
+    if (HWY_LIKELY(kHasAvx512Bf16)) {
       Vec<uint16_t> packed;
       asm volatile("vcvtne2ps2bf16 %1, %2, %0"
                    : "=v"(packed.raw)

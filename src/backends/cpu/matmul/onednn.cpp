@@ -1,4 +1,5 @@
-#include "backends/cpu/matmul.h"
+// Matmuls by oneDNN, the usual provider on Linux.
+#include "backends/cpu/matmul/providers.h"
 
 #ifdef LOGITKIT_ONEDNN_FOLDER
 
@@ -9,6 +10,7 @@
 
 #include "core/matrix.h"
 #include "core/shared_library.h"
+#include "core/simd_target.h"
 #include "core/text.h"
 #include "logitkit/error.h"
 
@@ -28,21 +30,13 @@ struct Functions {
   void (*set_threads)(int);
 };
 
-// oneDNN emulates bfloat16 on older processors, more slowly than it multiplies float32.
-bool multiplies_bfloat16() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16") != 0;
-#else
-  return false;
-#endif
-}
-
 const Functions& onednn() {
   static const Functions functions = [] {
     const SharedLibrary library(text("libdnnl.so.", DNNL_VERSION_MAJOR), LOGITKIT_ONEDNN_FOLDER);
+    // oneDNN emulates bfloat16 on older processors, more slowly than it multiplies float32.
     return Functions{
         library.find<decltype(dnnl_sgemm)>("dnnl_sgemm"),
-        multiplies_bfloat16() ? library.find<Gemm<BFloat16>>("dnnl_gemm_bf16bf16f32") : nullptr,
+        kHasAvx512Bf16 ? library.find<Gemm<BFloat16>>("dnnl_gemm_bf16bf16f32") : nullptr,
         library.find<int()>("omp_get_max_threads"), library.find<void(int)>("omp_set_num_threads")};
   }();
   return functions;
@@ -92,10 +86,10 @@ class OneDnn final : public Matmul {
 
 }  // namespace
 
-bool has_matmul() { return onednn().float32 != nullptr; }
+bool has_onednn() { return onednn().float32 != nullptr; }
 
-std::unique_ptr<Matmul> make_matmul(Runtime& runtime) {
-  return has_matmul() ? std::make_unique<OneDnn>(runtime.executor.num_threads()) : nullptr;
+std::unique_ptr<Matmul> make_onednn(int num_threads) {
+  return std::make_unique<OneDnn>(num_threads);
 }
 
 }  // namespace logitkit::cpu
@@ -104,9 +98,9 @@ std::unique_ptr<Matmul> make_matmul(Runtime& runtime) {
 
 namespace logitkit::cpu {
 
-bool has_matmul() { return false; }
+bool has_onednn() { return false; }
 
-std::unique_ptr<Matmul> make_matmul(Runtime& /*runtime*/) { return nullptr; }
+std::unique_ptr<Matmul> make_onednn(int /*num_threads*/) { return nullptr; }
 
 }  // namespace logitkit::cpu
 
