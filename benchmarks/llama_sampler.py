@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ _SIGNATURES = {
 def library() -> ctypes.CDLL | None:
     """From the conda environment at LLAMA_PREFIX, or build/llama. None if it is not there."""
     prefix = os.environ.get("LLAMA_PREFIX", Path(__file__).parents[1] / "build/llama")
-    path = Path(prefix) / "lib/libllama.so"
+    path = Path(prefix) / f"lib/libllama.{'dylib' if sys.platform == 'darwin' else 'so'}"
     if not path.exists():
         return None
     llama = ctypes.CDLL(str(path))

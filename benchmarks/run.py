@@ -8,6 +8,7 @@ import importlib
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,19 +26,26 @@ import logitkit as lk
 from harness import Settings, Table
 
 
+def processor_name() -> str:
+    if platform.system() == "Darwin":
+        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, text=True).strip()
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name: str = facts.get("model name", platform.machine())
+    if "cpu family" in facts:
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
+    return name
+
+
 def describe_machine(device: str) -> str:
     versions = f"logitkit {lk.__version__}, PyTorch {torch.__version__}, NumPy {np.__version__}"
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}; {versions}."
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    name = facts.get("model name", platform.machine())
-    if "cpu family" in facts:
-        name += f" (family {facts['cpu family']}, model {facts['model']})"
     if not pick_vec_isa():
         raise SystemExit("torch.compile does not vectorise here, so it would be no fair peer.")
     return (
-        f"{name}, {torch.get_num_threads()} threads; logitkit on {lk.info().simd_target}, "
-        f"torch.compile on {pick_vec_isa()}; {versions}."
+        f"{processor_name()}, {torch.get_num_threads()} threads; "
+        f"logitkit on {lk.info().simd_target}, torch.compile on {pick_vec_isa()}; {versions}."
     )
 
 

@@ -24,9 +24,10 @@ logitkit_check_highway(logitkit_highway_usable ${LOGITKIT_HIGHWAY_INCLUDE_DIR})
 if(NOT logitkit_highway_usable)
   message(FATAL_ERROR
           "logitkit needs the headers of Highway ${logitkit_highway_oldest} or later. Install your "
-          "system's package (libhwy-dev on Debian and Ubuntu, highway-devel on Fedora, libhwy on "
-          "conda-forge), or set LOGITKIT_HIGHWAY_INCLUDE_DIR to a folder that holds hwy/. Without "
-          "root, `${PROJECT_SOURCE_DIR}/scripts/fetch-highway.sh FOLDER` makes such a folder.")
+          "system's package (libhwy-dev on Debian and Ubuntu, highway-devel on Fedora, highway on "
+          "Homebrew, libhwy on conda-forge), or set LOGITKIT_HIGHWAY_INCLUDE_DIR to a folder that "
+          "holds hwy/. Without root, `${PROJECT_SOURCE_DIR}/scripts/fetch-highway.sh FOLDER` makes "
+          "such a folder.")
 endif()
 message(STATUS "logitkit Highway: ${LOGITKIT_HIGHWAY_INCLUDE_DIR}")
 

@@ -35,11 +35,12 @@ double median_ms(const std::function<void()>& job) {
 // The time for `threads` threads to call `part(begin, count)` on their shares of the logits.
 double shared_ms(int threads, const std::function<void(int64_t, int64_t)>& part) {
   return median_ms([&] {
-    std::vector<std::jthread> workers(threads);
+    std::vector<std::thread> workers(threads);
     for (int i = 0; i < threads; ++i) {
       const int64_t begin = kTokens * i / threads * kVocabulary;
-      workers[i] = std::jthread(part, begin, kTokens * (i + 1) / threads * kVocabulary - begin);
+      workers[i] = std::thread(part, begin, kTokens * (i + 1) / threads * kVocabulary - begin);
     }
+    for (std::thread& worker : workers) worker.join();
   });
 }
 

@@ -14,7 +14,7 @@ target_link_options(_native PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic-fun
 
 # Outside a wheel's build the extension goes beside the sources, so that PYTHONPATH=python finds it.
 set(package_folder ${CMAKE_CURRENT_SOURCE_DIR}/logitkit)
-if(SKBUILD)
+if(SKBUILD OR CMAKE_CROSSCOMPILING)
   set(package_folder ${CMAKE_CURRENT_BINARY_DIR})
 endif()
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package_folder})

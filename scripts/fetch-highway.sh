@@ -19,16 +19,19 @@ if [[ ${1:-} == --if-missing ]]; then
 END
 fi
 mkdir -p "${1:?Usage: $0 [--if-missing] FOLDER}"
-folder=$(realpath "$1")
+folder=$(cd "$1" && pwd)
 [[ ! -f $folder/hwy/highway.h ]] || exit 0
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+# Linux has the first program, and macOS the second.
+sha256_of() { sha256sum "$1" || shasum -a 256 "$1"; }
+
 from_release() {
   curl --fail --silent --show-error --location --connect-timeout 10 --max-time 60 -o release.tgz \
     "https://github.com/google/highway/archive/refs/tags/$release.tar.gz" &&
-    sha256sum --check --quiet <<<"$sha256  release.tgz" &&
+    [[ $(sha256_of release.tgz) == "$sha256 "* ]] &&
     tar -xf release.tgz && mv "highway-$release/hwy" "$folder/"
 }
 

@@ -41,6 +41,7 @@ target_compile_features(logitkit INTERFACE cxx_std_20)
 # C++ option structs may grow in a minor release, so a C++ program is then compiled again.
 set_target_properties(logitkit PROPERTIES VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# Apple's C++ library hides its templates itself, and its linker has no version scripts.
 if(NOT APPLE)
   set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   target_link_options(logitkit PRIVATE LINKER:--version-script=${exports})

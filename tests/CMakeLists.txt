@@ -11,6 +11,7 @@ endif()
 file(GLOB oracle_sources CONFIGURE_DEPENDS oracle/*.cpp)
 add_library(logitkit_oracle SHARED ${oracle_sources})
 target_link_libraries(logitkit_oracle PRIVATE logitkit_settings)
+set_target_properties(logitkit_oracle PROPERTIES SUFFIX .so)  # One name on every system.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp stress/*.cpp)
 if(logitkit_cuda_mode STREQUAL "STANDIN")
@@ -28,8 +29,10 @@ target_link_libraries(logitkit_tests PRIVATE logitkit_objects logitkit_test_supp
 # The tests' own code is not worth the optimiser's time, except where it fills the fuzzer's tensors.
 target_compile_options(logitkit_tests PRIVATE -O0)
 set_source_files_properties(stress/operand.cpp PROPERTIES COMPILE_OPTIONS -O1)
-# Lets stress/allocation_test.cpp make operator new fail.
-target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_Znwm)
+if(NOT APPLE)
+  # Lets stress/allocation_test.cpp make operator new fail.
+  target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_Znwm)
+endif()
 if(logitkit_cuda_mode STREQUAL "STANDIN")
   # Lets cuda_standin/workspace_test.cpp count the calls of Workspace::reserve_bytes.
   target_link_options(logitkit_tests PRIVATE LINKER:--wrap=_ZN8logitkit9Workspace13reserve_bytesEm)

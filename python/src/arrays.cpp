@@ -61,11 +61,15 @@ struct Source {
     fail<TypeError>(name, text(" has the dtype ", name, ", which logitkit does not read."));
   }
 
-  Dims shape(const int64_t* sizes, int rank) const {
+  // On macOS NumPy's sizes are `long`, and DLPack's are `long long`.
+  template <class Size>
+  Dims shape(const Size* sizes, int rank) const {
     if (rank > kMaxRank) {
       fail(attribute("shape"), text(" has ", rank, " axes; at most ", kMaxRank, " are supported."));
     }
-    return Dims(std::span(sizes, static_cast<size_t>(rank)));
+    Dims dims;
+    for (int axis = 0; axis < rank; ++axis) dims.push_back(sizes[axis]);
+    return dims;
   }
 };
 

@@ -2,6 +2,10 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#include <unistd.h>
+#endif
 
 #include <atomic>
 #include <fstream>
@@ -13,11 +17,15 @@
 namespace logitkit::python {
 namespace {
 
+// torch's extension module, once it is loaded. dlsym also searches the libraries that it depends
+// on, whose names and folders differ between systems.
+void* torch_extension = nullptr;
+
 // A function of the stable interface, or null if this torch lacks it.
 template <class Function>
 Function* find(const std::string& name) {
-  static void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  return library == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(library, name.c_str()));
+  if (torch_extension == nullptr) return nullptr;
+  return reinterpret_cast<Function*>(dlsym(torch_extension, name.c_str()));
 }
 
 // The number that torch gives a dtype or a type of device, or -1.
@@ -65,6 +73,7 @@ struct StableInterface {
   Status (*is_neg)(void*, bool*) = find<Status(void*, bool*)>("torch_is_neg");
 };
 
+// The functions are looked up once, so this must not be called before there is a Torch.
 const StableInterface& stable() {
   static const StableInterface found;
   return found;
@@ -77,9 +86,16 @@ bool has_stable_tensors() { return may_use_stable_tensors && stable().to_python 
 
 bool is_true(const nb::object& answer) { return answer.ptr() == Py_True; }
 
-// Detects a fork that came before this module was loaded. Linux keeps a flag for it in the ninth
-// field of a process's status.
+// Detects a fork that came before this module was loaded.
 bool was_forked() {
+#ifdef __APPLE__
+  int name[] = {CTL_KERN, KERN_PROC, KERN_PROC_PID, getpid()};
+  kinfo_proc process{};
+  size_t size = sizeof process;
+  return sysctl(name, 4, &process, &size, nullptr, 0) == 0 &&
+         (process.kp_proc.p_flag & P_EXEC) == 0;
+#else
+  // Linux keeps a flag for it in the ninth field of a process's status.
   constexpr unsigned kForkedWithoutExec = 0x40;
   std::string status;
   std::getline(std::ifstream("/proc/self/stat"), status, '\0');
@@ -90,6 +106,7 @@ bool was_forked() {
   unsigned flags = 0;
   fields >> flags;
   return (flags & kForkedWithoutExec) != 0;
+#endif
 }
 
 bool in_forked_child = was_forked();
@@ -123,6 +140,11 @@ Torch::Torch(nb::handle torch)
       interceptors_{torch.attr("_C").attr("_len_torch_dispatch_stack"),
                     torch.attr("_C").attr("_are_functorch_transforms_active"),
                     torch.attr("_C").attr("_is_tracing")} {
+  if (const nb::object file = nb::getattr(torch.attr("_C"), "__file__", nb::none());
+      !file.is_none()) {
+    const nb::bytes path(nb::module_::import_("os").attr("fsencode")(file));
+    torch_extension = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  }
   for (int i = 0; i < kNumDTypes; ++i) {
     dtypes[i] = nb::getattr(torch, dtype_name(static_cast<DType>(i)), nb::none());
   }

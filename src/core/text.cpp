@@ -13,7 +13,7 @@ void append_text(std::string& out, std::string_view value) { out += value; }
 void append_text(std::string& out, double value) {
   std::array<char, 32> digits{};
   const double shown = std::isnan(value) ? std::abs(value) : value;
-  out.append(digits.data(), std::to_chars(digits.begin(), digits.end(), shown).ptr);
+  out.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), shown).ptr);
 }
 
 void append_text(std::string& out, const Dims& shape) {

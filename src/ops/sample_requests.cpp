@@ -105,7 +105,8 @@ ConstView pack_allowed(const Packer& pack, int64_t vocabulary) {
     if (!request.allowed) {
       std::fill_n(first, words, -1);
     } else {
-      std::copy_n(request.allowed->begin(), std::min(words, std::ssize(*request.allowed)), first);
+      std::copy_n(request.allowed->begin(), std::min<int64_t>(words, std::ssize(*request.allowed)),
+                  first);
     }
   });
 }

@@ -52,8 +52,9 @@ TEST(ContextTest, ACallersThreadsAreUsedInPlaceOfThePool) {
   int offered = 0;
   const auto parallel_for = [&](int count, const std::function<void(int)>& task) {
     offered = count;
-    std::vector<std::jthread> threads(count);
-    for (int i = 0; i < count; ++i) threads[i] = std::jthread(task, i);
+    std::vector<std::thread> threads(count);
+    for (int i = 0; i < count; ++i) threads[i] = std::thread(task, i);
+    for (std::thread& thread : threads) thread.join();
   };
   Context hosted({.num_threads = 3, .parallel_for = parallel_for});
   Context serial({.num_threads = 1});

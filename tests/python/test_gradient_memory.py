@@ -95,5 +95,6 @@ def sums_within_200_mebibytes():
     return [*sums, torch.ones(180 * MIB, dtype=torch.bool).all().item()]
 
 
+@pytest.mark.linux
 def test_freed_gradients_leave_a_limited_address_space_to_others():
     assert call_in_child(sums_within_200_mebibytes, **FRUGAL) == [1024, 1024, 1024, True]

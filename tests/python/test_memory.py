@@ -73,6 +73,7 @@ def measure_growth(rows, width):
 @pytest.mark.parametrize(
     "shape", [(128, 4096), pytest.param((512, 32768), marks=pytest.mark.large)], ids=str
 )
+@pytest.mark.linux
 def test_memory_grows_no_faster_than_the_input(shape):
     found = call_in_child(measure_growth, *shape, **FRUGAL)
     assert found.pop("control")[0] > 60 * MIB
@@ -239,6 +240,7 @@ def starve_every_operator():
     }
 
 
+@pytest.mark.linux
 def test_under_an_address_space_limit_a_call_raises_and_the_next_works():
     errors = call_in_child(starve_every_operator, **FRUGAL)
     assert errors["softmax array"] and errors["softmax autograd"]

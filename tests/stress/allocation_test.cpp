@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <new>
 #include <system_error>
 #include <thread>
@@ -18,20 +19,34 @@ struct HeapFailure {
   int64_t last;
 } heap_failure;
 
+void fail_if_it_is_time() {
+  if (!heap_failure.armed) return;
+  const int64_t number = heap_failure.calls++;
+  if (number >= heap_failure.first && number <= heap_failure.last) throw std::bad_alloc();
+}
+
 }  // namespace
 
+#ifdef __APPLE__
+// Apple's linker cannot wrap a symbol, so the operators are replaced.
+void* operator new(size_t bytes) {
+  fail_if_it_is_time();
+  if (void* memory = std::malloc(bytes > 0 ? bytes : 1)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+#else
 // The linker sends the library's and the tests' calls of operator new(size_t) here. Unlike a
 // replacement, that leaves AddressSanitizer its own.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 extern "C" void* __real__Znwm(size_t bytes);
 extern "C" __attribute__((visibility("default"))) void* __wrap__Znwm(size_t bytes) {
-  if (heap_failure.armed) {
-    const int64_t number = heap_failure.calls++;
-    if (number >= heap_failure.first && number <= heap_failure.last) throw std::bad_alloc();
-  }
+  fail_if_it_is_time();
   return __real__Znwm(bytes);
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+#endif
 
 namespace logitkit::test {
 namespace {
@@ -106,6 +121,7 @@ TEST(HostAllocation, EachFailureOfOperatorNewIsAnErrorAndTheNextCallWorks) {
   EXPECT_GT(failures, std::ssize(c_operators()));
 }
 
+#ifdef __GLIBC__  // No other C library has default attributes for threads.
 // While it lives, a new thread asks for a stack that no address space holds.
 class NoNewThreads {
  public:
@@ -134,12 +150,13 @@ TEST(HostAllocation, ACallThatCannotStartThreadsDoesAllTheWorkItself) {
     const CContext context(cpu, 3);
     {
       const NoNewThreads refusal;
-      ASSERT_THROW(std::jthread([] {}), std::system_error);
+      ASSERT_THROW(std::thread([] {}).join(), std::system_error);
       EXPECT_TRUE(context.repeats(trial, expected));
     }
     EXPECT_TRUE(context.repeats(trial, expected));
   });
 }
+#endif
 
 }  // namespace
 }  // namespace logitkit::test

@@ -52,10 +52,11 @@ TEST_P(CallerThreads, MixedOperatorsGiveTheResultsAndErrorsOfSerialCalls) {
           << trial.describe();
     }
   };
-  std::vector<std::jthread> callers(kCallers);
+  std::vector<std::thread> callers(kCallers);
   for (size_t i = 0; i < kCallers; ++i) {
-    callers[i] = std::jthread(call_all, i / 2 * 2 * jobs.size() / kCallers);
+    callers[i] = std::thread(call_all, i / 2 * 2 * jobs.size() / kCallers);
   }
+  for (std::thread& caller : callers) caller.join();
 }
 
 }  // namespace

@@ -227,7 +227,7 @@ void Trial::lay_out() {
     for (const Operand& operand : operands_) {
       if (&operand != &host && operand.host != &host) continue;
       members.push_back(&operand);
-      contents.resize(std::max(std::ssize(contents), operand.extent()), kErased);
+      contents.resize(std::max<int64_t>(std::ssize(contents), operand.extent()), kErased);
       operand.fill(random_, contents);
     }
     const Block& block = blocks_.emplace_back(

@@ -1,6 +1,7 @@
 #include "support/tensor.h"
 
 #include <backend.h>
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
@@ -17,16 +18,15 @@
 #include "backends/cuda/status.h"
 #endif
 
-// Null without AddressSanitizer.
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
-extern "C" {
-__attribute__((weak)) void __asan_poison_memory_region(const volatile void*, size_t);
-__attribute__((weak)) void __asan_unpoison_memory_region(const volatile void*, size_t);
-}
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
-
 namespace logitkit::test {
 namespace {
+
+// These are null without AddressSanitizer. Apple's linker would refuse them as weak symbols.
+using MarkRegion = void(const volatile void*, size_t);
+MarkRegion* const kPoison =
+    reinterpret_cast<MarkRegion*>(dlsym(RTLD_DEFAULT, "__asan_poison_memory_region"));
+MarkRegion* const kUnpoison =
+    reinterpret_cast<MarkRegion*>(dlsym(RTLD_DEFAULT, "__asan_unpoison_memory_region"));
 
 constexpr int64_t kGuardBytes = 256;
 constexpr uint8_t kGuard = 0xFF;
@@ -110,8 +110,8 @@ void Memory::read(size_t offset, void* to, size_t bytes) const {
 }
 
 void Memory::fence(size_t offset, size_t bytes, bool fenced) const {
-  if (__asan_poison_memory_region == nullptr) return;
-  (fenced ? __asan_poison_memory_region : __asan_unpoison_memory_region)(data_ + offset, bytes);
+  if (kPoison == nullptr) return;
+  (fenced ? kPoison : kUnpoison)(data_ + offset, bytes);
 }
 
 Tensor::Tensor(Device device, DType dtype, const Dims& shape, const Placement& placement)
@@ -143,7 +143,7 @@ Tensor::~Tensor() {
 
 void Tensor::fence_off_guards(bool fenced) const {
   memory_.fence(0, image_.size(), fenced);
-  if (!fenced || __asan_poison_memory_region == nullptr) return;
+  if (!fenced || kPoison == nullptr) return;
   const int64_t size = dtype_size(dtype());
   for (size_t begin = 0, end = 1; begin < places_.size(); begin = end++) {
     while (end < places_.size() && places_[end] == places_[end - 1] + size) ++end;
