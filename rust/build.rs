@@ -39,11 +39,7 @@ fn build() -> Result<PathBuf, String> {
     }
     let prefix = PathBuf::from(cargo_variable("OUT_DIR")?);
     let build = prefix.join("build");
-    let settings = [
-        "-DCMAKE_BUILD_TYPE=Release",
-        "-DCMAKE_INSTALL_LIBDIR=lib",
-        "-DLOGITKIT_CUDA=OFF",
-    ];
+    let settings = ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_INSTALL_LIBDIR=lib"];
     let cmake = || Command::new("cmake");
     run(cmake()
         .env("CMAKE_INCLUDE_PATH", include_path(&repository, &prefix)?)
@@ -51,7 +47,8 @@ fn build() -> Result<PathBuf, String> {
         .arg(&repository)
         .arg("-B")
         .arg(&build)
-        .args(settings))?;
+        .args(settings)
+        .args(cuda_settings()))?;
     run(cmake()
         .arg("--build")
         .arg(&build)
@@ -63,6 +60,22 @@ fn build() -> Result<PathBuf, String> {
         .arg("--prefix")
         .arg(&prefix))?;
     Ok(prefix.join("lib"))
+}
+
+/// The kernels are compiled for the GPU that candle's are: that of CUDA_COMPUTE_CAP, such as "90" or
+/// "8.9", or else this machine's.
+fn cuda_settings() -> Vec<String> {
+    if env::var_os("CARGO_FEATURE_CUDA").is_none() {
+        return vec!["-DLOGITKIT_CUDA=OFF".into()];
+    }
+    println!("cargo:rerun-if-env-changed=CUDA_COMPUTE_CAP");
+    let architecture = env::var("CUDA_COMPUTE_CAP").map_or("native".into(), |capability| {
+        capability.replace(|c: char| !c.is_ascii_digit(), "")
+    });
+    vec![
+        "-DLOGITKIT_CUDA=ON".into(),
+        format!("-DCMAKE_CUDA_ARCHITECTURES={architecture}"),
+    ]
 }
 
 /// The user's CMAKE_INCLUDE_PATH, and after it a folder that holds Highway's headers if the machine

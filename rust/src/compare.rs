@@ -65,34 +65,44 @@ impl Context {
         golden: View<impl Element>,
         options: &CompareOptions,
     ) -> Result<Comparison> {
-        let options = ffi::CompareOptions {
-            rule: options.rule as i32,
-            equal_nan: options.equal_nan,
-            atol: options.atol.as_ref(),
-            rtol: options.rtol.as_ref(),
-            ..Default::default()
-        };
-        let mut found = ffi::Comparison::default();
-        call!(
-            ffi::lk_compare,
-            self,
-            &actual.raw(),
-            &golden.raw(),
-            &mut found,
-            &options
-        )?;
-        Ok(Comparison {
-            passed: found.passed,
-            mere: found.mere,
-            mare: found.mare,
-            max_abs: found.max_abs,
-            worst_index: sizes(&found.worst_index),
-            count: found.count as usize,
-            mismatch_count: found.mismatch_count as usize,
-            nan_count: found.nan_count as usize,
-            inf_count: found.inf_count as usize,
-            golden_nan_count: found.golden_nan_count as usize,
-            golden_inf_count: found.golden_inf_count as usize,
+        compared_by(options, |found, options| {
+            call!(
+                ffi::lk_compare,
+                self,
+                &actual.raw(),
+                &golden.raw(),
+                found,
+                options
+            )
         })
     }
+}
+
+/// Converts the options for `call`, and what it finds for the caller.
+pub fn compared_by<E>(
+    options: &CompareOptions,
+    call: impl FnOnce(&mut ffi::Comparison, &ffi::CompareOptions) -> std::result::Result<(), E>,
+) -> std::result::Result<Comparison, E> {
+    let options = ffi::CompareOptions {
+        rule: options.rule as i32,
+        equal_nan: options.equal_nan,
+        atol: options.atol.as_ref(),
+        rtol: options.rtol.as_ref(),
+        ..Default::default()
+    };
+    let mut found = ffi::Comparison::default();
+    call(&mut found, &options)?;
+    Ok(Comparison {
+        passed: found.passed,
+        mere: found.mere,
+        mare: found.mare,
+        max_abs: found.max_abs,
+        worst_index: sizes(&found.worst_index),
+        count: found.count as usize,
+        mismatch_count: found.mismatch_count as usize,
+        nan_count: found.nan_count as usize,
+        inf_count: found.inf_count as usize,
+        golden_nan_count: found.golden_nan_count as usize,
+        golden_inf_count: found.golden_inf_count as usize,
+    })
 }

@@ -17,8 +17,8 @@ impl Context {
     /// With as many threads as the process's affinity and cgroup quota allow.
     pub fn new() -> Result<Self> {
         let mut context = ptr::null_mut();
-        // SAFETY: options may be null.
-        check(unsafe { ffi::lk_context_create(&mut context, ptr::null()) })?;
+        // SAFETY: the default options hold no pointer.
+        check(unsafe { ffi::lk_context_create(&mut context, &Default::default()) })?;
         Ok(Self(context))
     }
 

@@ -85,16 +85,44 @@ impl Error {
     }
 
     pub(crate) fn of_shape(kind: ErrorKind, shape: &[usize], why: &str) -> Self {
-        Self(Box::new(Facts {
-            kind,
-            message: format!("view: shape {shape:?} {why}."),
-            op: "view".into(),
-            argument: "shape".into(),
-            position: Vec::new(),
-            value: Some(ErrorValue::Text(format!("{shape:?}"))),
-            bound: None,
-        }))
+        let value = ErrorValue::Text(format!("{shape:?}"));
+        let why = format!("{shape:?} {why}.");
+        refusal(kind, "view", "shape", &[], value, &why)
     }
+}
+
+/// An error that is found before the library is called. It reads "`op`: `argument[position]` `why`".
+pub fn refusal(
+    kind: ErrorKind,
+    op: &str,
+    argument: &str,
+    position: &[usize],
+    value: ErrorValue,
+    why: &str,
+) -> Error {
+    let message = match position {
+        [] => format!("{op}: {argument} {why}"),
+        _ => format!("{op}: {argument}{position:?} {why}"),
+    };
+    Error(Box::new(Facts {
+        kind,
+        message,
+        op: op.into(),
+        argument: argument.into(),
+        position: position.to_vec(),
+        value: Some(value),
+        bound: None,
+    }))
+}
+
+/// Gives an error to the operator `op`, whose `argument` was passed on to the one that failed.
+pub fn renamed(mut error: Error, op: &str, argument: &str) -> Error {
+    let facts = &mut *error.0;
+    let rest = facts.message.strip_prefix(&facts.op);
+    let rest = rest.unwrap_or(&facts.message);
+    facts.message = format!("{op}{}", rest.replacen(&facts.argument, argument, 1));
+    (facts.op, facts.argument) = (op.into(), argument.into());
+    error
 }
 
 impl fmt::Display for Error {
@@ -115,7 +143,7 @@ pub(crate) unsafe fn owned(text: *const c_char) -> String {
 }
 
 /// Turns a status into a `Result`. Call it on the thread that got `status`, before any other call.
-pub(crate) fn check(status: ffi::Status) -> Result<()> {
+pub fn check(status: ffi::Status) -> Result<()> {
     let kind = match status {
         ffi::OK => return Ok(()),
         ffi::INDEX_ERROR => ErrorKind::Index,

@@ -1,9 +1,9 @@
-//! The part of include/logitkit/c_api.h that this crate uses. The test
+//! The part of include/logitkit/c_api.h that the two crates use. The test
 //! tests/python/test_rust_ffi.py holds every constant, struct and function here to that header.
 //!
 //! Pointers are declared as references wherever possible, so that the compiler checks their
 //! lifetimes. It cannot check that a view stays within its slice and has the slice's dtype, which
-//! every `unsafe` call relies on. Only tensor.rs makes views, and it ensures both.
+//! every `unsafe` call relies on. Only each crate's tensor.rs makes views, and it ensures both.
 
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
@@ -38,8 +38,10 @@ pub const FLOAT16: i32 = 9;
 pub const BFLOAT16: i32 = 10;
 pub const FLOAT32: i32 = 11;
 pub const FLOAT64: i32 = 12;
+pub const FLOAT8: i32 = 15;
 
 pub const CPU: i32 = 0;
+pub const CUDA: i32 = 1;
 
 pub const REDUCTION_NONE: i32 = 0;
 pub const REDUCTION_MEAN: i32 = 1;
@@ -61,6 +63,11 @@ pub const COMPARE_CANN: i32 = 1;
 pub type Status = i32;
 pub type Context = *mut c_void;
 pub type Sampler = *mut c_void;
+
+pub type Task = unsafe extern "C" fn(*mut c_void, i32);
+pub type ParallelFor = unsafe extern "C" fn(*mut c_void, i32, Task, *mut c_void);
+pub type Supports = unsafe extern "C" fn(*mut c_void, i32, i32) -> bool;
+pub type Multiply = unsafe extern "C" fn(*mut c_void, &Product) -> i32;
 
 /// Maps `None` to `NO_DIM`. A caller's own `NO_DIM` becomes the next number, so that it is refused
 /// as out of range.
@@ -90,6 +97,7 @@ pub union ErrorValue {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Device {
     pub r#type: i32,
     pub index: i32,
@@ -184,6 +192,19 @@ macro_rules! sized {
     };
 }
 
+sized!(
+    lk_context_options_init,
+    ContextOptions {
+        device: Device,
+        num_threads: i32,
+        deferred_checks: bool,
+        stream: *mut c_void,
+        simd_target: *const c_char,
+        user_data: *mut c_void,
+        parallel_for: Option<ParallelFor>,
+    }
+);
+
 sized!(lk_cross_entropy_options_init, CrossEntropyOptions<'a> {
     weight: Option<&'a In<'a>>,
     dim: i32,
@@ -207,6 +228,9 @@ sized!(lk_linear_options_init, LinearOptions<'a> {
     linear_bias: Option<&'a In<'a>>,
     logits_dtype: Option<&'a i32>,
     workspace_bytes: Option<&'a i64>,
+    user_data: *mut c_void,
+    supports: Option<Supports>,
+    multiply: Option<Multiply>,
 });
 
 sized!(lk_check_indices_options_init, CheckIndicesOptions<'a> {
@@ -301,6 +325,15 @@ impl<'a, T> List<'a, T> {
 }
 
 #[repr(C)]
+pub struct Product<'a> {
+    pub a: In<'a>,
+    pub b: In<'a>,
+    pub out: Out<'a>,
+    pub stream: *mut c_void,
+    pub accumulate: bool,
+}
+
+#[repr(C)]
 pub struct LinearGrads<'a> {
     pub input: Option<&'a Out<'a>>,
     pub linear_weight: Option<&'a Out<'a>>,
@@ -317,7 +350,7 @@ pub struct TokenStats<'a> {
 extern "C" {
     pub fn lk_last_error() -> *const Error;
     pub fn lk_info(info: &mut *const Info) -> Status;
-    pub fn lk_context_create(context: &mut Context, options: *const c_void) -> Status;
+    pub fn lk_context_create(context: &mut Context, options: &ContextOptions) -> Status;
     pub fn lk_context_destroy(context: Context);
     pub fn lk_context_num_threads(context: Context, num_threads: &mut i32) -> Status;
     pub fn lk_context_set_num_threads(context: Context, num_threads: i32) -> Status;
@@ -337,6 +370,24 @@ extern "C" {
         grad: &Out,
         options: &CrossEntropyOptions,
         upstream: &Number,
+    ) -> Status;
+    pub fn lk_cross_entropy_forward(
+        context: Context,
+        input: &In,
+        target: &In,
+        loss: &Out,
+        stats: &Out,
+        options: &CrossEntropyOptions,
+    ) -> Status;
+    pub fn lk_cross_entropy_backward(
+        context: Context,
+        input: &In,
+        target: &In,
+        stats: &In,
+        upstream: &Number,
+        input_grad: Option<&Out>,
+        target_grad: Option<&Out>,
+        options: &CrossEntropyOptions,
     ) -> Status;
     pub fn lk_token_logprobs(
         context: Context,
@@ -365,7 +416,7 @@ extern "C" {
         loss: &Out,
         options: &CrossEntropyOptions,
         linear: &LinearOptions,
-        stats: &TokenStats,
+        stats: Option<&TokenStats>,
     ) -> Status;
     pub fn lk_linear_cross_entropy_with_grad(
         context: Context,
@@ -377,7 +428,7 @@ extern "C" {
         options: &CrossEntropyOptions,
         linear: &LinearOptions,
         upstream: &Number,
-        stats: &TokenStats,
+        stats: Option<&TokenStats>,
     ) -> Status;
     pub fn lk_linear_token_logprobs(
         context: Context,

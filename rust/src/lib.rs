@@ -19,6 +19,7 @@ mod context;
 mod cross_entropy;
 mod element;
 mod error;
+#[doc(hidden)]
 mod ffi;
 mod ids;
 mod linear_cross_entropy;
@@ -37,8 +38,15 @@ pub use sample::{Ids, OnInvalid, SampleOptions, SampleStatus, Sampler, Samples};
 pub use tensor::{Tensor, View};
 pub use token_logprobs::{TokenLogprobs, TokenLogprobsOptions};
 
+/// What logitkit-candle builds on. It is no part of the public interface, and changes without notice.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::compare::compared_by;
+    pub use crate::error::{check, refusal, renamed};
+    pub use crate::ffi::*;
+}
+
 /// The manual's Rust examples are tests too.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/c-and-rust.md")]
-#[doc = include_str!("../../docs/porting-from-candle.md")]
 struct Manual;

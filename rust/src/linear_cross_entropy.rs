@@ -1,4 +1,4 @@
-//! The fused head, whose logits never exist in full. oneDNN computes its matmuls.
+//! The fused head, whose logits never exist in full. Another library computes its matmuls.
 
 use crate::element::sealed::Sealed;
 use crate::ffi::{self, call};
@@ -8,7 +8,7 @@ use crate::{
     View,
 };
 
-/// Whether the library was built with oneDNN and finds it on this machine. If not, the `linear_`
+/// Whether the library finds oneDNN, or on macOS Accelerate, on this machine. If not, the `linear_`
 /// methods fail with [`ErrorKind::Device`](crate::ErrorKind::Device).
 pub fn has_builtin_matmul() -> bool {
     // SAFETY: it takes no pointer.
@@ -140,7 +140,7 @@ impl Context {
                         loss,
                         options,
                         linear,
-                        stats
+                        Some(stats)
                     )
                 })
             })
@@ -174,7 +174,7 @@ impl Context {
                             options,
                             linear,
                             &upstream,
-                            stats
+                            Some(stats)
                         )
                     })
                 })
@@ -200,7 +200,7 @@ impl Context {
                     &ids.raw(),
                     logprobs,
                     entropy,
-                    &options.raw(),
+                    &options.into(),
                     linear
                 )
             })
@@ -233,7 +233,7 @@ impl Context {
                     &upstream,
                     entropy.as_ref(),
                     grads,
-                    &options.raw(),
+                    &options.into(),
                     linear
                 )
             })

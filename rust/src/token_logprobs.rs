@@ -33,13 +33,13 @@ impl Default for TokenLogprobsOptions {
     }
 }
 
-impl TokenLogprobsOptions {
-    pub(crate) fn raw(&self) -> ffi::TokenLogprobsOptions<'_> {
-        ffi::TokenLogprobsOptions {
-            temperature: self.temperature,
-            logit_scale: self.logit_scale,
-            softcap: self.softcap.as_ref(),
-            ignore_index: self.ignore_index,
+impl<'a> From<&'a TokenLogprobsOptions> for ffi::TokenLogprobsOptions<'a> {
+    fn from(options: &'a TokenLogprobsOptions) -> Self {
+        Self {
+            temperature: options.temperature,
+            logit_scale: options.logit_scale,
+            softcap: options.softcap.as_ref(),
+            ignore_index: options.ignore_index,
             ..Default::default()
         }
     }
@@ -88,7 +88,7 @@ impl Context {
                 &ids.raw(),
                 logprobs,
                 entropy,
-                &options.raw()
+                &options.into()
             )
         })
     }
@@ -115,7 +115,7 @@ impl Context {
             &upstream,
             entropy.as_ref(),
             &grad.raw_mut(),
-            &options.raw()
+            &options.into()
         )?;
         Ok(grad.take())
     }

@@ -89,8 +89,9 @@ def test_c_and_cpp_programs_print_what_is_shown(page, build, tmp_path):
 
 @pages_with("rust")
 def test_rust_blocks_are_among_the_crates_doc_tests(page):
-    included = f'#[doc = include_str!("../../{page.relative_to(ROOT)}")]'
-    assert included in (ROOT / "rust/src/lib.rs").read_text()
+    included = f'../{page.relative_to(ROOT)}")]'
+    crates = ROOT / "rust", ROOT / "rust/logitkit-candle"
+    assert any(included in (crate / "src/lib.rs").read_text() for crate in crates)
 
 
 @pages_with("sh")

@@ -26,6 +26,7 @@ C_TYPES = {
     **{"In": "lk_const_view", "Out": "lk_view"},
     **{"Scalar<i64>": "lk_integer", "Scalar<u64>": "lk_unsigned"},
 }
+CALLBACKS = dict(re.findall(r"^pub type (\w+) = (unsafe extern .*);", PLAIN, re.M))
 # The types that stand for each generic struct, with their type arguments.
 INSTANCES = {
     "View": {"In": {"Data": "*const c_void"}, "Out": {"Data": "*mut c_void"}},
@@ -39,9 +40,10 @@ def abi():
 
 
 def c_type(rust):
-    if found := re.fullmatch(r'unsafe extern "C" fn\((.*)\) -> (.*)', rust):
+    rust = CALLBACKS.get(rust, rust)
+    if found := re.fullmatch(r'unsafe extern "C" fn\((.*)\)(?: -> |$)(.*)', rust):
         return f"{c_type(found[2])}(*)({', '.join(map(c_type, found[1].split(', ')))})"
-    if found := re.fullmatch(r"Option<(&.*)>", rust):
+    if found := re.fullmatch(rf"Option<(&.*|{'|'.join(CALLBACKS)})>", rust):
         return c_type(found[1])
     if found := re.fullmatch(r"(?:&mut |\*mut )(.*)", rust):
         return f"{c_type(found[1])}*"
@@ -100,8 +102,6 @@ def test_functions_have_the_headers_signatures(abi):
     assert len(functions) == PLAIN.count("fn lk_") > 0
     for name, parameters, result in functions:
         ours = [(one, c_type(kind)) for one, kind in [*pairs(parameters), ("result", result)]]
-        if name == "lk_context_create":  # The crate passes null, and so lacks the struct.
-            ours[1] = "options", ours[1][1].replace("void", "lk_context_options")
         c_result, c_parameters = abi.functions[name]
         theirs = [*c_parameters.items(), ("result", c_result)]
         assert ours == [(one, resolved(abi, kind)) for one, kind in theirs], name

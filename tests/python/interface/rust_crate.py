@@ -1,4 +1,4 @@
-"""The crate's public items. rustfmt starts each item in the first column, which this relies on.
+"""The crates' public items. rustfmt starts each item in the first column, which this relies on.
 
 Items that a macro declares are recorded by their exported name alone.
 """
@@ -22,15 +22,24 @@ def _one_line(text):
 
 
 def facts(root):
-    folder = root / "rust/src"
-    exports = re.findall(r"^pub use (\w+)::([^;]*);", without_comments(folder / "lib.rs"), re.M)
+    yield from _crate(root / "rust/src")
+    for fact in _crate(root / "rust/logitkit-candle/src"):
+        yield fact._replace(name=f"logitkit_candle::{fact.name}")
+
+
+def _crate(folder):
+    lib = without_comments(folder / "lib.rs")
+    exports = re.findall(r"^pub use (\w+)::([^;]*);", lib, re.M)
     names = {name for _, listed in exports for name in re.findall(r"\w+", listed)}
     yield from (Fact(name, "exported") for name in sorted(names))
+    modules = re.findall(r"^pub mod (\w+);", lib, re.M)
     for path in sorted(set(folder.glob("*.rs")) - {folder / "ffi.rs"}):
         for attributes, head, body in _ITEM.findall(without_comments(path)):
             name = re.search(r"(?:.* for|impl(?:<.*?>)?|pub \w+) (\w+)", head)[1]
             if name in names:
                 yield from _item(name, attributes, _one_line(head), body)
+            elif path.stem in modules and head.startswith("pub "):
+                yield from _item(f"{path.stem}::{name}", attributes, _one_line(head), body)
 
 
 def _item(name, attributes, head, body):
