@@ -9,12 +9,14 @@ sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werr
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
 .venv/bin/mypy python/logitkit benchmarks examples scripts
-(
-  cd rust
-  cargo fmt --check
-  cargo clippy --quiet --all-targets -- -D warnings
-  RUSTDOCFLAGS="-D warnings" cargo doc --quiet
-)
+for crate in rust rust/logitkit-candle benchmarks/candle; do
+  (
+    cd $crate
+    cargo fmt --check
+    cargo clippy --quiet --locked --all-targets -- -D warnings
+    RUSTDOCFLAGS="-D warnings" cargo doc --quiet --no-deps
+  )
+done
 
 for function in $(grep -o '\blk_[a-z_]*(' include/logitkit/c_api.h | tr -d '('); do
   grep -rqw "$function" tests/stress || { echo "tests/stress/ never calls $function" >&2; exit 1; }
