@@ -1,12 +1,14 @@
-# Each target installs what it needs: Debian packages through scripts/need.sh, Python's into .venv.
+# Each target installs what it needs: Debian's or Homebrew's packages through scripts/need.sh, and
+# Python's into .venv. macOS has GNU Make 3.81, so this file keeps to that.
 .PHONY: help run test test-cpp test-python test-rust test-sanitizers test-release test-packages \
-	test-tsan test-architectures test-large test-portable test-aarch64 test-clang test-highway \
-	test-oldest-torch record-release build lint bench perplexity extension gpu-deps gpu-check \
-	cuda-estimates crate-library interface-tools tools clean
+	test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
+	test-highway test-oldest-torch test-candle-cuda record-release build lint bench perplexity \
+	extension gpu-deps gpu-check cuda-estimates crate-library interface-tools tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
+ON_MACOS := $(filter Darwin,$(shell uname))
 FUZZ_SEEDS ?= 4000
 HIGHWAY ?= build/newest-highway/include
 ifneq ($(shell command -v ccache),)
@@ -22,21 +24,26 @@ endif
 PYPI_NVCC := $(CURDIR)/.venv/cuda/nvidia/cu13/bin/nvcc
 NVCC ?= $(or $(shell command -v "$${CUDACXX:-nvcc}"),$(PYPI_NVCC))
 # `make test CUDA=OFF` leaves the CUDA back end out. Otherwise a missing nvcc fails the build.
-CUDA ?= ON
+CUDA ?= $(if $(ON_MACOS),OFF,ON)
 # One architecture is enough to test with: that of this machine's GPU, if it has one.
 CUDA_ARCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),native,90-real)
 with_cuda = -DLOGITKIT_CUDA=$(CUDA) $(if $(filter ON,$(CUDA)),-DCMAKE_CUDA_COMPILER=$(NVCC))
+with_highway = -DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))"
 one_architecture = -DCMAKE_CUDA_ARCHITECTURES="$(CUDA_ARCH)"
 
 # Configures and builds the preset $(1), or only its targets $(2). $(3) are more CMake options.
 preset = cmake --preset $(1) --log-level=WARNING $(3) && \
 	cmake --build build/$(1) --parallel $(JOBS) $(if $(2),--target $(2))
 ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
-# Lets the crate link what `make build` has compiled.
-with_library = LOGITKIT_LIB_DIR=$(CURDIR)/build/installed/lib
+# Lets the crates link what `make build` has compiled, and share what cargo compiles.
+with_library = LOGITKIT_LIB_DIR=$(CURDIR)/build/installed/lib CARGO_TARGET_DIR=$(CURDIR)/build/cargo
+CANDLE_CRATE := --locked --manifest-path rust/logitkit-candle/Cargo.toml
+# Installs conda-forge's packages $(2) into the folder $(1).
+conda = @command -v micromamba >/dev/null || { echo "Install micromamba first." >&2; exit 2; }; \
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(1) --override-channels --channel conda-forge $(2)
 
 help: ## List the targets
-	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 18
+	@awk -F ':.*## ' '/^[a-z0-9-]*:.*## / { printf "%-18s%s\n", $$1, $$2 }' Makefile
 
 run: tools ## Build and run the C++ example
 	$(call preset,example)
@@ -47,15 +54,17 @@ test: test-cpp test-python test-rust test-sanitizers ## The tests that CI runs
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release)
 
-test-python: build ## The Python tests
-	$(PYTHON_RUN) -m pytest -q
+test-python: crate-library ## The Python tests, of which one runs the GPT-2 that is written in candle
+	$(with_library) $(PYTHON_RUN) -m pytest -q
 
-test-rust: crate-library ## The crate's tests
+test-rust: crate-library ## The two crates' tests
 	cd rust && $(with_library) cargo test --quiet
+	$(with_library) cargo test --quiet $(CANDLE_CRATE)
 
 test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBSan
 	@scripts/need.sh libgtest-dev libgmock-dev
-	$(call preset,asan,logitkit_tests)
+	@# The stand-in needs Linux's linker.
+	$(call preset,asan,logitkit_tests,$(if $(ON_MACOS),-DLOGITKIT_CUDA=OFF))
 	$(call ctest,asan)
 
 test-release: test-packages test-tsan test-architectures ## The next three, for a release
@@ -81,25 +90,47 @@ test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's he
 	LOGITKIT_FUZZ_SEEDS=$(FUZZ_SEEDS) build/asan/tests/logitkit_tests --gtest_filter='*Fuzz*'
 	$(PYTHON_RUN) -m pytest -q -m large
 
-test-portable: test-aarch64 test-clang test-highway test-oldest-torch ## The next four
+test-portable: test-aarch64 test-macos test-clang test-highway test-oldest-torch test-candle-cuda ## The next six
 
 test-aarch64: tools ## The C++ tests, cross-compiled for 64-bit Arm and run under qemu
 	@scripts/need.sh aarch64-linux-gnu-g++=g++-aarch64-linux-gnu qemu-aarch64=qemu-user googletest
 	$(call preset,aarch64,logitkit_tests)
 	$(call ctest,aarch64)
 
-test-clang: tools ## The C++ tests and the CUDA stand-in, built by clang
-	@scripts/need.sh clang++=clang libgtest-dev libgmock-dev libdnnl-dev libomp-dev
+test-macos: export ZIG := $(CURDIR)/.venv/zig/ziglang/zig
+test-macos: tools .venv/zig build/macos-tools/bin/cargo $(HIGHWAY)/hwy/highway.h ## Cross-compile for a Mac
+	@scripts/need.sh googletest
+	build/macos-tools/bin/actionlint
+	$(call preset,macos,logitkit logitkit_static logitkit_tests logitkit_limits \
+		cross_entropy_example _native,$(with_highway))
+	cmake --install build/macos --prefix build/macos/installed >/dev/null
+	PATH="$(CURDIR)/build/macos-tools/bin:$$PATH" LOGITKIT_LIB_DIR=$(CURDIR)/build/macos/installed/lib \
+		CARGO_TARGET_DIR=$(CURDIR)/build/macos/cargo cargo clippy --quiet $(CANDLE_CRATE) \
+		--target aarch64-apple-darwin --features metal --all-targets -- -D warnings
+
+# This zig has the clang and the libc++ of LLVM 17, as Xcode 16 does.
+.venv/zig: | .venv/installed
+	.venv/bin/pip install --quiet --target $@ ziglang==0.12.1
+
+build/macos-tools/bin/cargo:
+	$(call conda,build/macos-tools,rust=1.96.0 rust-std-aarch64-apple-darwin=1.96.0 actionlint)
+
+test-candle-cuda: crate-library $(NVCC) ## Compile the crate for candle with its cuda feature
+	PATH="$(dir $(NVCC)):$$PATH" CUDA_COMPUTE_CAP=$${CUDA_COMPUTE_CAP:-90} $(with_library) \
+		cargo clippy --quiet $(CANDLE_CRATE) --features cuda --all-targets -- -D warnings
+
+test-clang: tools ## The C++ tests and the CUDA stand-in, built by clang and with a CBLAS
+	@scripts/need.sh clang++=clang libgtest-dev libgmock-dev libopenblas0-pthread
 	$(call preset,clang,logitkit_tests)
 	$(call ctest,clang)
 
 test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest Highway, or HIGHWAY=dir
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
-	$(call preset,highway,logitkit_tests,-DLOGITKIT_HIGHWAY_INCLUDE_DIR="$(abspath $(HIGHWAY))")
+	$(call preset,highway,logitkit_tests,$(with_highway))
 	$(call ctest,highway)
 
-test-oldest-torch: build interface-tools build/oldest-torch/installed ## The Python tests on the oldest torch
-	PYTHONPATH=$(CURDIR)/python build/oldest-torch/bin/python -m pytest -q
+test-oldest-torch: crate-library interface-tools build/oldest-torch/installed ## The Python tests on the oldest torch
+	$(with_library) PYTHONPATH=$(CURDIR)/python build/oldest-torch/bin/python -m pytest -q
 
 # It has the Python of .venv, so that it can import the same extension, and pyproject.toml's torch.
 build/oldest-torch/installed: requirements-dev.txt pyproject.toml | .venv/installed
@@ -118,10 +149,7 @@ interface-tools:
 	@scripts/need.sh clang=clang rustc=rustc
 
 build/newest-highway/include/hwy/highway.h:
-	@command -v micromamba >/dev/null || \
-		{ echo "Install micromamba, or set HIGHWAY to the folder that holds hwy/." >&2; exit 2; }
-	micromamba create --yes --quiet --no-deps --prefix $(CURDIR)/build/newest-highway \
-		--override-channels --channel conda-forge libhwy
+	$(call conda,build/newest-highway,--no-deps libhwy)
 
 build: tools .venv/installed $(if $(filter ON,$(CUDA)),$(NVCC)) ## Build everything into build/release
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
@@ -131,8 +159,8 @@ lint: crate-library ## Formatters' checks, linters and the type checker
 	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
 	$(with_library) scripts/lint.sh
 
-bench: build .venv/peers-installed ## Time logitkit beside its peers; ARGS="--help" lists the choices
-	$(PYTHON_RUN) benchmarks/run.py $(ARGS)
+bench: crate-library .venv/peers-installed ## Time logitkit beside its peers; ARGS="--help" lists the choices
+	$(with_library) $(PYTHON_RUN) benchmarks/run.py $(ARGS)
 
 perplexity: ## distilgpt2's loss on TEXT=file
 	@test -n "$$TEXT" || { echo "Usage: make perplexity TEXT=file" >&2; exit 2; }
