@@ -19,6 +19,9 @@ install(TARGETS logitkit_static)
 
 set(cxx_runtime ${CMAKE_CXX_IMPLICIT_LINK_LIBRARIES})
 list(FILTER cxx_runtime INCLUDE REGEX "c\\+\\+")
+if(APPLE)
+  set(cxx_runtime c++)  # It is the only one there, and not every compiler reports it.
+endif()
 set(private_libraries ${cxx_runtime} m pthread ${CMAKE_DL_LIBS})
 set(private_folders "")
 if(logitkit_cuda_mode STREQUAL "ON")
