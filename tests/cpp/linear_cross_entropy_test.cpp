@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/cpu/matmul/providers.h"
 #include "oracle/cross_entropy.h"
 #include "oracle/token_logprobs.h"
 #include "support/backend.h"
@@ -275,11 +276,14 @@ TEST_P(FusedHead, UsesTheBuiltInProviderOrSaysThatThereIsNone) {
   // `first` and `second` are the probabilities that the two tokens give to the wrong class.
   const double first = 1 / (1 + std::exp(2));
   const double second = 1 / (1 + std::exp(-4));
-  const Result result = call(DType::kFloat32);
-  EXPECT_TRUE(all_close(result.loss, {-std::log(1 - first) - std::log(1 - second)}));
-  EXPECT_TRUE(all_close(result.input_grad, {-2 * first, 2 * second}));
-  EXPECT_TRUE(all_close(result.weight_grad, {2 * second - first, first - 2 * second}));
-  if (on_cuda()) return;
+  const auto expect_values = [&](const Result& result) {
+    EXPECT_TRUE(all_close(result.loss, {-std::log(1 - first) - std::log(1 - second)}));
+    EXPECT_TRUE(all_close(result.input_grad, {-2 * first, 2 * second}));
+    EXPECT_TRUE(all_close(result.weight_grad, {2 * second - first, first - 2 * second}));
+  };
+  expect_values(call(DType::kFloat32));
+  // cuBLAS and a CBLAS multiply float64, and oneDNN does not.
+  if (on_cuda() || cpu::has_cblas()) return expect_values(call(DType::kFloat64));
   EXPECT_EQ(message_of<TypeError>([&] { call(DType::kFloat64); }),
             "linear_cross_entropy_with_grad: input is float64, but the matmul cannot "
             "multiply float64. Pass a Matmul that can.");
