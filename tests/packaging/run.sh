@@ -124,7 +124,12 @@ if command -v ccache >/dev/null; then
   # It fetches a copy of its own too, but compiles with the wheel's, which ccache has seen.
   rust_project "$work/source/rust"
   quietly ls target/debug/build/logitkit-*/out/highway/hwy/highway.h
+  step "the crate for candle, added to that program with one line"
+  quietly cargo add --manifest-path rust-user/Cargo.toml candle-core@0.11 candle-nn@0.11
+  quietly cargo add --manifest-path rust-user/Cargo.toml --path source/rust/logitkit-candle
+  cp source/rust/logitkit-candle/examples/train.rs rust-user/src/main.rs
+  quietly cargo run --manifest-path rust-user/Cargo.toml
 else
-  step "SKIPPED without ccache: add_subdirectory, and the crate's own build of the library"
+  step "SKIPPED without ccache: add_subdirectory, and the crates' own build of the library"
 fi
 step "all passed"
