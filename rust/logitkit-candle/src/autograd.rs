@@ -6,7 +6,7 @@
 
 use std::sync::Mutex;
 
-use candle_core::backend::BackendDevice;
+use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CudaStorage, MetalStorage, Storage};
 use candle_core::{CustomOp1, CustomOp2, CustomOp3, DType, Device, Layout, Result, Shape, Tensor};
@@ -37,6 +37,10 @@ impl Computed {
 
     /// Turns the library's int64 indices into candle's U32.
     pub fn indices(self) -> Result<Tensor> {
+        // A GPU can neither copy nor convert an empty tensor.
+        if self.shape.elem_count() == 0 {
+            return Tensor::zeros(self.shape, DType::U32, &self.device);
+        }
         let wide = Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false);
         wide.to_dtype(DType::U32)?.to_device(&self.device)
     }
@@ -78,6 +82,9 @@ impl Computed {
 
     fn on_its_device(self) -> Result<(Storage, Shape)> {
         let storage = match (self.storage, self.device) {
+            (Storage::Cpu(host), Device::Metal(gpu)) if self.shape.elem_count() == 0 => {
+                Storage::Metal(gpu.zeros_impl(&self.shape, host.dtype())?)
+            }
             (Storage::Cpu(host), Device::Metal(gpu)) => {
                 Storage::Metal(gpu.storage_from_cpu_storage(&host)?)
             }

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use logitkit::{ErrorKind, raw};
 
 use crate::context::with_context;
-use crate::error::refusal;
+use crate::error::{refusal, renamed};
 use crate::tensor::{Input, Output};
 
 pub(crate) struct Call {
@@ -81,9 +81,10 @@ impl Call {
         refusal(kind, self.op, argument, value, why)
     }
 
-    /// Use it through `run!`.
+    /// Use it through `run!`. An error names the function that the user called, whichever of the
+    /// library's variants serves it.
     pub fn run(&self, operator: impl FnOnce(raw::Context) -> raw::Status) -> Result<()> {
-        with_context(self.kernel_device(), operator)?;
+        with_context(self.kernel_device(), operator).map_err(|e| renamed(e, self.op, None))?;
         self.has_succeeded.set(true);
         Ok(())
     }

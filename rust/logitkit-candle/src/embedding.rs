@@ -71,12 +71,20 @@ impl Module for Embedding {
             return Err(call.refusal(ErrorKind::Value, "weight", shape, &why));
         }
         // Otherwise each decoding step on Metal would copy the whole table to the CPU.
-        if table.device().is_metal() && !table.track_op() {
+        if table.device().is_metal() && !table.track_op() && candle_can_read(table, ids) {
             call.check_device("input", ids)?;
             return self.checked_by_us_and_read_by_candle(ids);
         }
         rows_of(table, ids)
     }
+}
+
+/// Whether candle's own kernel for Metal handles this lookup.
+fn candle_can_read(table: &Tensor, ids: &Tensor) -> bool {
+    matches!(table.dtype(), DType::F32 | DType::F16 | DType::BF16)
+        && table.is_contiguous()
+        && table.elem_count() > 0
+        && ids.elem_count() > 0
 }
 
 fn rows_of(table: &Tensor, ids: &Tensor) -> Result<Tensor> {

@@ -4,7 +4,7 @@ use candle_core::{D, DType, Device, Result, Tensor, WithDType};
 use logitkit::{ErrorKind, ErrorValue, raw};
 
 use crate::call::{Call, run};
-use crate::error::{renamed, wrapped};
+use crate::error::wrapped;
 use crate::rows::{max, softmax, topk};
 use crate::tensor::{Input, on_host, saturated};
 
@@ -159,15 +159,13 @@ impl LogitsProcessor {
                     min_p: 0.0,
                     ..*filters
                 };
-                let probs = self
-                    .run(
-                        raw::lk_sampling_probs,
-                        DType::F32,
-                        &logits,
-                        unlimited,
-                        &filters,
-                    )
-                    .map_err(|error| renamed(error, "sample", None))?;
+                let probs = self.run(
+                    raw::lk_sampling_probs,
+                    DType::F32,
+                    &logits,
+                    unlimited,
+                    &filters,
+                )?;
                 mass_of_top(&probs, limits.top_k)
             })?;
         }

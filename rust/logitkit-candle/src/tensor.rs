@@ -43,6 +43,10 @@ impl<'a> Input<'a> {
     pub fn new(call: &Call, name: &str, tensor: &'a Tensor) -> Result<Self> {
         let dtype = tensor.dtype();
         let raw_dtype = checked_dtype(call, name, dtype)?;
+        if tensor.device().is_cuda() && !cfg!(feature = "cuda") {
+            let why = "is on a CUDA device. Turn on logitkit-candle's `cuda` feature.";
+            return Err(call.refusal(ErrorKind::Device, name, tensor.device(), why));
+        }
         let (storage, layout) = tensor.storage_and_layout();
         let memory = match &*storage {
             Storage::Metal(metal) => Memory::HostCopy(Storage::Cpu(metal.to_cpu_storage()?)),

@@ -1,5 +1,6 @@
 use candle_core::{Context, DType, Device, Result, Storage, Tensor};
 use logitkit_candle::{ErrorKind, cause, check_indices, index, index_select, softmax};
+use logitkit_candle::{linear_cross_entropy, loss};
 
 use crate::*;
 
@@ -13,6 +14,27 @@ fn the_cause_survives_what_callers_add_and_other_errors_have_none() -> Result<()
     assert_eq!(cause(&error).unwrap().op(), "check_indices");
     assert!(cause(&std::io::Error::other("a full disk").into()).is_none());
     assert!(cause(&candle_core::Error::msg("candle's own")).is_none());
+    Ok(())
+}
+
+#[test]
+fn an_error_is_the_same_with_and_without_variables() -> Result<()> {
+    let input = variable(&[2, 3], 0, DType::F32)?;
+    let labels = Tensor::new(&[0i64, 3], &Device::Cpu)?;
+    let weight = scattered(&[3, 3], 1, &Device::Cpu)?;
+    let errors = |input: &Tensor| {
+        let plain = loss::cross_entropy(input, &labels);
+        let fused = linear_cross_entropy(input, &weight, &labels);
+        [
+            refused(plain, ErrorKind::Index, &["cross_entropy: target[1] is 3"]),
+            refused(
+                fused,
+                ErrorKind::Index,
+                &["linear_cross_entropy: target[1]"],
+            ),
+        ]
+    };
+    assert_eq!(errors(&input), errors(&input.as_detached_tensor()));
     Ok(())
 }
 

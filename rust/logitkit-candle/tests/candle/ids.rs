@@ -142,12 +142,14 @@ fn a_u8_mask_is_never_read_as_positions() -> Result<()> {
 
 #[test]
 fn masked_select_follows_the_logical_order_and_broadcasts() -> Result<()> {
-    let transposed = counting(2, 3, &Device::Cpu)?.t()?;
-    let select = |mask: &[u8]| masked_select(&transposed, &Tensor::new(mask, &Device::Cpu)?);
-    assert_eq!(values(&select(&[1])?), [0., 3., 1., 4., 2., 5.]);
-    assert_eq!(values(&select(&[0, 7])?), [3., 4., 5.]);
-    assert_eq!(select(&[0])?.dims(), [0]);
-    Ok(())
+    on_each_device(|device| {
+        let transposed = counting(2, 3, device)?.t()?;
+        let select = |mask: &[u8]| masked_select(&transposed, &Tensor::new(mask, device)?);
+        assert_eq!(values(&select(&[1])?), [0., 3., 1., 4., 2., 5.]);
+        assert_eq!(values(&select(&[0, 7])?), [3., 4., 5.]);
+        assert_eq!(select(&[0])?.dims(), [0]);
+        Ok(())
+    })
 }
 
 #[test]
