@@ -154,24 +154,27 @@ fn loss() -> Result<Vec<Job>> {
     contenders(LOSSES, move |loss| loss(&logits, &labels))
 }
 
+type Head = fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>;
+
 fn head_with_backward() -> Result<Vec<Job>> {
     let hidden = Var::randn(0f32, 1., (TOKENS, HIDDEN), &Device::Cpu)?;
     let (weight, labels) = (
         Var::randn(0f32, 0.1, (CLASSES, HIDDEN), &Device::Cpu)?,
         labels()?,
     );
-    let heads: [fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>; 2] =
-        [lk::linear_cross_entropy, |hidden, weight, labels| {
-            LOSSES[1](&hidden.matmul(&weight.t()?)?, labels)
-        }];
+    let heads: [Head; 2] = [lk::linear_cross_entropy, |hidden, weight, labels| {
+        LOSSES[1](&hidden.matmul(&weight.t()?)?, labels)
+    }];
     contenders(heads, move |head| {
         gradient(&head(&hidden, &weight, &labels)?, &weight)
     })
 }
 
+type Lookup = fn(Tensor, &Tensor) -> Result<Tensor>;
+
 fn embedding() -> Result<Vec<Job>> {
     let (table, ids) = (logits((CLASSES, HIDDEN))?, labels()?);
-    let lookups: [fn(Tensor, &Tensor) -> Result<Tensor>; 2] = [
+    let lookups: [Lookup; 2] = [
         |table, ids| lk::Embedding::new(table, HIDDEN).forward(ids),
         |table, ids| candle_nn::Embedding::new(table, HIDDEN).forward(ids),
     ];
