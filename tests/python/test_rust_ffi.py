@@ -56,7 +56,7 @@ def c_type(rust):
 def resolved(abi, kind):
     """Rust spells an enum as its integer, and has one type for constant and mutable handles."""
     integers = {name: to for name, to in abi.typedefs.items() if not to.startswith("struct")}
-    kind = re.sub(r"\w+", lambda word: integers.get(word[0], word[0]), kind)
+    kind = re.sub(r"\w+", lambda word: integers.get(word[0], word[0]), kind).replace(" (*)", "(*)")
     return re.sub(r"const (lk_context|lk_sampler)\*", r"\1*", kind)
 
 
