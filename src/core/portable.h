@@ -8,6 +8,11 @@
 #define LK_HOST_DEVICE inline __attribute__((always_inline))
 #endif
 
+// Before the type of a reference in the rules that Metal compiles too, where they name an address
+// space: that of a kernel's arguments, and that of a thread's variables.
+#define LK_SETTINGS const
+#define LK_LOCAL const
+
 // Before a loop that runs once or twice, and that nvcc would unroll at the cost of registers.
 #ifdef __CUDA_ARCH__
 #define LK_DEVICE_NO_UNROLL _Pragma("unroll 1")

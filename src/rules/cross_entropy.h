@@ -1,4 +1,4 @@
-// The loss and the gradient of one position, from its row's statistics.
+// What the loss and the gradient of one position are computed from, and the mean's denominator.
 //
 // The target gives class c the mass a[c], and loss = sum(a[c] * (logsumexp - logit[c])). The mass
 // has two parts. The hard part lies on a class target alone. The spread part comes from smoothing
@@ -57,16 +57,7 @@ struct PositionFacts {
   Real target_weight;        // For a soft target, 0.
 };
 
-// The gradient is `at_target` at a class target. At any other class c it is
-//   exp_factor * exp(logit[c] - max logit) - upstream * spread_mass(c).
-// Under a softcap each is then multiplied by LogitMap::cap_derivative.
-template <class Real>
-struct PositionGradient {
-  Real exp_factor;
-  Real at_target;
-};
-
-// The formulas have no branches, so that a loop over positions vectorises.
+// A call's settings, as the formulas of formulas.h read them.
 template <class Real>
 struct CrossEntropyRules {
   LogitMap<Real> map;
@@ -80,49 +71,6 @@ struct CrossEntropyRules {
     return {LogitMap<Real>::of(problem.logit_scale, problem.softcap), static_cast<Real>(kept),
             static_cast<Real>(problem.smoothing / static_cast<double>(problem.vocab_size())),
             static_cast<Real>(problem.z_loss), static_cast<Real>(kept / problem.logit_scale)};
-  }
-
-  // The spread part of one class's mass. `probability` is the soft target's, or 0 for a class
-  // target.
-  LK_HOST_DEVICE Real spread_mass(Real weight, Real probability) const {
-    return weight * (kept * probability + uniform);
-  }
-
-  LK_HOST_DEVICE Real logsumexp(const PositionFacts<Real>& at) const {
-    return map.slope * at.stats.max + at.log_sum;
-  }
-
-  LK_HOST_DEVICE Real loss(const PositionFacts<Real>& at) const {
-    const Real hard = kept * at.target_weight;
-    const Real gap =
-        weighted(hard, scaled_gap(at.stats.max, at.target_capped_logit, map.gap_scale)) +
-        at.stats.gap;
-    const Real lse = logsumexp(at);
-    // z_loss is multiplied in first, because lse * lse alone can overflow.
-    const Real z_term = weighted(weighted(z_loss, lse), lse);
-    return map.gap_slope * gap + (hard + at.stats.mass) * at.log_sum + z_term;
-  }
-
-  // `upstream` includes gradient_scale. `target_exp` is exp(target logit - max logit).
-  LK_HOST_DEVICE PositionGradient<Real> gradient(const PositionFacts<Real>& at, Real target_exp,
-                                                 Real upstream) const {
-    const Real hard = kept * at.target_weight;
-    // d loss / d logsumexp, without the hard part.
-    const Real lse_factor = at.stats.mass + weighted(2 * z_loss, logsumexp(at));
-    const Real inverse_sum = 1 / (1 + at.stats.sum_exp_others);
-    // 1 - p[target] is computed from the other classes, which keeps its digits when p is near 1.
-    const Real others = at.stats.sum_exp_others + (1 - target_exp);
-    const Real at_target =
-        (lse_factor * target_exp - hard * others) * inverse_sum - spread_mass(at.target_weight, 0);
-    return {upstream * (hard + lse_factor) * inverse_sum, upstream * at_target};
-  }
-
-  // The gradient with respect to one probability of a soft target.
-  LK_HOST_DEVICE Real target_gradient(Real max, Real log_sum, Real capped_logit, Real weight,
-                                      Real upstream) const {
-    const Real factor = upstream * target_grad_factor * weight;
-    return map.gap_slope * weighted(factor, scaled_gap(max, capped_logit, map.gap_scale)) +
-           factor * log_sum;
   }
 };
 

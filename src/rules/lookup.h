@@ -5,14 +5,9 @@
 #include <cstdint>
 
 #include "problems/lookup.h"
+#include "rules/ids.h"
 
 namespace logitkit {
-
-// The place that `id` selects among `size`, or -1 if it is bad.
-LK_HOST_DEVICE int64_t place_of(int64_t id, int64_t size, int64_t wrap) {
-  const int64_t place = id < 0 ? id + wrap : id;
-  return static_cast<uint64_t>(place) < static_cast<uint64_t>(size) ? place : -1;
-}
 
 LK_HOST_DEVICE int64_t place_of(const IdAxis& axis, int64_t id) {
   return place_of(id, axis.size(), axis.wrap);

@@ -15,6 +15,7 @@
 #include "core/dtype.h"
 #include "core/portable.h"
 #include "problems/operands.h"
+#include "rules/formulas.h"
 
 namespace logitkit {
 
@@ -60,8 +61,7 @@ LK_HOST_DEVICE BFloat16 round_to_bfloat16(float value) {
 #ifdef __CUDA_ARCH__
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = bits_as<uint32_t>(value);
-  const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  const uint16_t rounded = nearest_bfloat16(bits_as<uint32_t>(value));
   return {static_cast<uint16_t>(value != value ? 0x7FC0 : rounded)};
 #endif
 }

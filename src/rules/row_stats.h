@@ -5,16 +5,10 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "rules/formulas.h"
 #include "rules/number.h"
 
 namespace logitkit {
-
-// weight * value, except that a zero weight gives 0 even if the value is infinite or NaN.
-template <class Real>
-LK_HOST_DEVICE Real weighted(Real weight, Real value) {
-  const Real product = weight * value;
-  return weight == 0 ? Real{0} : product;
-}
 
 // max - x can overflow for finite logits although the loss, which is slope * mass * (max - x), is
 // finite. So both are first multiplied by this number: half the largest power of two that exceeds
@@ -29,12 +23,6 @@ LK_HOST_DEVICE Real gap_scale_of(Real slope) {
   constexpr uint32_t kExponentBits = 0x7F800000;
   const auto at_most_one = static_cast<float>(slope < 1 ? slope : 1);
   return bits_as<float>(bits_as<uint32_t>(at_most_one) & kExponentBits) / 2;
-}
-
-// (max - capped_logit) * gap_scale, computed so that it is finite if both are.
-template <class Real>
-LK_HOST_DEVICE Real scaled_gap(Real max, Real capped_logit, Real gap_scale) {
-  return max * gap_scale - capped_logit * gap_scale;
 }
 
 // logit_scale and softcap, written as logit = slope * capped_logit(x) for a stored value x:
@@ -66,11 +54,9 @@ struct LogitMap {
     return !has_cap() || std::isinf(value) ? value : std::tanh(cap_rate * value);
   }
 
-  // 1 - tanh^2, in a form that stays accurate where tanh rounds to 1.
   LK_HOST_DEVICE Real cap_derivative(Real value) const {
     if (!has_cap() || std::isinf(value)) return 1;
-    const Real e = std::exp(-2 * std::abs(cap_rate * value));
-    return 4 * e / ((1 + e) * (1 + e));
+    return tanh_derivative(std::exp(-2 * std::abs(cap_rate * value)));
   }
 };
 

@@ -38,43 +38,6 @@ LK_HOST_DEVICE EntropyStats<Real> merge(const EntropyStats<Real>& a, const Entro
           high.argmax};
 }
 
-// The gradient is `at_target` at the id. At any other class, with below = max - x, it is
-// exp(-slope * below) * (constant + linear * below), times LogitMap::cap_derivative under a
-// softcap.
-template <class Real>
-struct EntropyGradient {
-  Real constant;
-  Real linear;
-  Real at_target;
-};
-
-// The formulas for a whole row. They have no branches, so that a loop over positions vectorises.
-template <class Real>
-struct EntropyRow {
-  Real sum_exp_others;  // NaN if the row has no probabilities.
-  Real moment;
-
-  // `log_sum` is log1p(sum_exp_others).
-  LK_HOST_DEVICE Real entropy(Real slope, Real log_sum) const {
-    return log_sum + slope * moment / (1 + sum_exp_others);
-  }
-
-  // The upstream gradients include logit_scale. `below` is max - the id's capped logit, and
-  // `target_exp` is exp(-slope * below). `at_target` still lacks the cap's derivative.
-  LK_HOST_DEVICE EntropyGradient<Real> gradient(Real slope, Real below, Real target_exp,
-                                                Real logprob_upstream,
-                                                Real entropy_upstream) const {
-    const Real inverse_sum = 1 / (1 + sum_exp_others);
-    const Real of_logprob = inverse_sum * logprob_upstream;
-    const Real linear = inverse_sum * slope * entropy_upstream;
-    const Real mean_below = moment * inverse_sum;
-    // 1 - p[id] is computed from the other classes, which keeps its digits when p is near 1.
-    const Real at_target = of_logprob * (sum_exp_others + (1 - target_exp)) +
-                           linear * weighted(target_exp, below - mean_below);
-    return {-of_logprob - linear * mean_below, linear, at_target};
-  }
-};
-
 // One position, from its id to its results.
 template <class Real>
 class TokenPosition {
@@ -109,7 +72,7 @@ class TokenPosition {
     if (is_counted() && (tokens.loss.data != nullptr || problem_.entropy.data != nullptr)) {
       const Real log_sum = std::log1p(sum_exp_others);
       logprob = -map.gap_slope * below_max(stats, map, map.gap_scale) - log_sum;
-      entropy = EntropyRow<Real>{sum_exp_others, stats.moment}.entropy(map.slope, log_sum);
+      entropy = entropy_of(sum_exp_others, stats.moment, map.slope, log_sum);
     }
     if (tokens.loss.data != nullptr) {
       store_float(tokens.loss.data, tokens.loss.dtype, offsets_[Tokens::kLoss], logprob);
@@ -133,8 +96,8 @@ class TokenPosition {
       return static_cast<Real>(tokens.logit_scale * load_number(upstream, offset));
     };
     const Real below = below_max(stats, map, 1);
-    EntropyGradient<Real> result = EntropyRow<Real>{others_or_nan(stats), stats.moment}.gradient(
-        map.slope, below, std::exp(-map.slope * below),
+    EntropyGradient<Real> result = entropy_gradient(
+        others_or_nan(stats), stats.moment, map.slope, below, std::exp(-map.slope * below),
         scaled(tokens.upstream, offsets_[Tokens::kUpstream]),
         scaled(problem_.entropy_upstream, at));
     result.at_target *= map.cap_derivative(logit_);

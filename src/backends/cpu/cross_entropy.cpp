@@ -41,7 +41,7 @@ struct SpreadTarget {
   CrossEntropyRules<Real> rules;
   const Real* weights;
 
-  // CrossEntropyRules::spread_mass.
+  // spread_mass_of, for vectors.
   template <class At>
   HWY_INLINE Vec<Real> mass(const At& at) const {
     const Vec<Real> uniform = splat(rules.uniform);
@@ -72,7 +72,7 @@ struct SpreadTarget {
   }
 };
 
-// CrossEntropyRules::target_gradient.
+// soft_target_gradient, for vectors.
 template <class Real>
 struct TargetGradient {
   static constexpr int kInputs = 1;
@@ -304,7 +304,7 @@ class Loss final : public RowOperator<Real> {
     const CrossEntropyRules<Real> rules = rules_;
     alignas(kCacheLine) Real losses[kTilePositions];
     for (int64_t p = 0, size = tile.size; p < size; ++p) {
-      losses[p] = weighted(tile.active[p], rules.loss(at.facts(tile.stats, p)));
+      losses[p] = weighted(tile.active[p], position_loss<Real>(rules, at.facts(tile.stats, p)));
     }
     if (problem_.reduces_loss()) {
       totals_[tile.index].loss = sum_in_double(+losses, tile.size);
@@ -330,7 +330,7 @@ class Loss final : public RowOperator<Real> {
     }
     for (int64_t p = 0; p < size; ++p) {
       const auto [exp_factor, at_target] =
-          rules.gradient(at.facts(tile.stats, p), tile.at_target[p], upstream[p]);
+          position_gradient(rules, at.facts(tile.stats, p), tile.at_target[p], upstream[p]);
       set_gradient(tile, p, exp_factor, at_target);
     }
     if (!rules.map.has_cap() || problem_.is_soft()) return;

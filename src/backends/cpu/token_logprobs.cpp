@@ -91,10 +91,6 @@ class Logprobs final : public RowOperator<Real> {
 
   const LogitMap<Real>& map() const { return this->maps[0]; }
 
-  static HWY_INLINE EntropyRow<Real> row_at(const RowTile<Real>& tile, int64_t p) {
-    return {tile.stats.sum_exp_others[0][p], tile.stats.sums[0][p]};
-  }
-
   // Calls `visit(position in the tile, length, offset, stride)` for the runs of one of the
   // entropy's tensors, which have a layout of their own.
   template <class Visitor>
@@ -115,7 +111,9 @@ class Logprobs final : public RowOperator<Real> {
       const Real log_sum = log_sums[p];
       const Real gap = scaled_gap(tile.stats.max[0][p], logits[p], map.gap_scale);
       logprobs[p] = weighted(tile.active[p], -map.gap_slope * gap - log_sum);
-      entropies[p] = weighted(tile.active[p], row_at(tile, p).entropy(map.slope, log_sum));
+      const Real entropy =
+          entropy_of(tile.stats.sum_exp_others[0][p], tile.stats.sums[0][p], map.slope, log_sum);
+      entropies[p] = weighted(tile.active[p], entropy);
     }
     for (const Run& run : tile.runs()) {
       if (tokens_.loss.data == nullptr) break;
@@ -176,11 +174,12 @@ class Logprobs final : public RowOperator<Real> {
       store(exp(load(logits + p) - load(tile.stats.max[0] + p)), tile.at_target + p);
     }
     for (int64_t p = 0; p < size; ++p) {
-      const EntropyGradient<Real> gradient = row_at(tile, p).gradient(
-          slope, tile.stats.max[0][p] - logits[p], tile.at_target[p], of_logprob[p], of_entropy[p]);
-      tile.factors[kConstant][p] = gradient.constant;
+      const EntropyGradient<Real> gradient = entropy_gradient(
+          tile.stats.sum_exp_others[0][p], tile.stats.sums[0][p], slope,
+          tile.stats.max[0][p] - logits[p], tile.at_target[p], of_logprob[p], of_entropy[p]);
+      tile.factors[kConstant][p] = gradient.offset;
       tile.factors[kLinear][p] = gradient.linear;
-      set_gradient(tile, p, gradient.constant == gradient.constant ? 1 : gradient.constant,
+      set_gradient(tile, p, gradient.offset == gradient.offset ? 1 : gradient.offset,
                    gradient.at_target);
     }
   }

@@ -148,7 +148,7 @@ class LossRow : public RowOperator<T, 1> {
     if (!problem_.wants_grads()) return {};
     const Real target_exp = exp_from(stats.max, facts.target_capped_logit);
     return {stats.max, facts.log_sum, upstream_,
-            args_.rules.gradient(facts, target_exp, upstream_)};
+            position_gradient(args_.rules, facts, target_exp, upstream_)};
   }
 
   // Also writes a soft target's gradient, if the call wants it.
@@ -199,7 +199,7 @@ class LossRow : public RowOperator<T, 1> {
       load_numbers<T>(target, at_[Problem::kTarget], size, first, mass);
     }
 #pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) mass[j] = args_.rules.spread_mass(weights[j], mass[j]);
+    for (int j = 0; j < kPack<T>; ++j) mass[j] = spread_mass_of(args_.rules, weights[j], mass[j]);
   }
 
   __device__ void add_spread(Stats& stats, const Real (&x)[kPack<T>], PackPlace place) const {
@@ -232,7 +232,7 @@ class LossRow : public RowOperator<T, 1> {
     const AxisTensor<void>& out = problem_.target_grad;
     if (out.data == nullptr || !problem_.holds_class(c)) return;
     store_float(out.data, out.dtype, at_[Problem::kTargetGrad] + c * out.stride,
-                args_.rules.target_gradient(row.max, row.log_sum, x, weight, row.upstream));
+                soft_target_gradient(args_.rules, row.max, row.log_sum, x, weight, row.upstream));
   }
 
   // CrossEntropyProblem::stats_out lists the fields.
@@ -255,7 +255,7 @@ class LossRow : public RowOperator<T, 1> {
   __device__ void write_loss(const PositionFacts<Real>& facts) const {
     if (target_.is_bad()) problem_.faults.report(position_, target_.id);
     if (problem_.loss.data == nullptr) return;
-    const Real loss = weighted(target_.counts, args_.rules.loss(facts));
+    const Real loss = weighted(target_.counts, position_loss<Real>(args_.rules, facts));
     if (problem_.reduces_loss()) {
       args_.losses[position_] = loss;
     } else {

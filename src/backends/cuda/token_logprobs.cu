@@ -81,7 +81,7 @@ class EntropyRow : public RowOperator<T, 1> {
       for (Real& x : values[0]) {
         const Real below = row.max - x;
         const Real e = fast_exp2(-below * map_.slope_log2);
-        x = e * row.gradient.constant + (e * clamp_finite(below)) * row.gradient.linear;
+        x = e * row.gradient.offset + (e * clamp_finite(below)) * row.gradient.linear;
       }
     });
     replace_element(values[0], place.distance_to(at_.id()), row.gradient.at_target);
