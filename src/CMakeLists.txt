@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp backends/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp backends/*.cpp backends/metal/*.cpp)
+list(APPEND sources ${logitkit_metal_dir}/source.cpp)
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/*.cpp)
 list(APPEND sources ${cpu_sources})
 if(NOT SKBUILD)  # A wheel has no use for the C interface.

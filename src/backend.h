@@ -43,8 +43,8 @@ struct Capabilities {
   // Whether a half-precision matmul compiles a kernel for each new shape, and copies operands whose
   // rows are padded. The fused head then keeps to few shapes and to dense rows.
   bool half_matmul_is_compiled_for_shapes = true;
-  // The library behind make_matmul, for the message when it is missing.
-  const char* matmul_library = "a matmul library";
+  // The library behind make_matmul, for the message when it is missing. Null if there is none.
+  const char* matmul_library = nullptr;
 };
 
 // Indices into Backend::fault_blocks. A call that waits and a deferred call use different blocks,
@@ -123,17 +123,19 @@ class Backend {
 // A kind of device. Each back end defines one, and src/backends/backends.cpp lists them.
 struct BackendKind {
   // Throws DeviceError if the device cannot be used.
-  std::unique_ptr<Backend> (*open)(int index);
+  std::unique_ptr<Backend> (*open)(const ContextOptions& options);
   // Whether Backend::make_matmul can succeed. May be null for "never".
   bool (*has_matmul)() = nullptr;
   // The names of this machine's usable devices. May be null for a device that is always there.
   std::vector<std::string> (*device_names)() = nullptr;
+  // Why calls compute through the CPU, or "" if none does. May be null for "never".
+  std::string (*fallback_reason)() = nullptr;
 };
 
 // Null if this build has no back end for `type`.
 const BackendKind* find_backend(DeviceType type);
 
 // Throws ValueError for an unknown device, and DeviceError for one that cannot be used.
-std::unique_ptr<Backend> open_backend(Device device);
+std::unique_ptr<Backend> open_backend(const ContextOptions& options);
 
 }  // namespace logitkit

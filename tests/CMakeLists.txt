@@ -22,6 +22,13 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(logitkit_test_support OBJECT ${support_sources})
 target_include_directories(logitkit_test_support PUBLIC .)
 target_link_libraries(logitkit_test_support PUBLIC logitkit_objects GTest::gmock)
+set(metal_standin "")
+if(LOGITKIT_METAL_STANDIN AND NOT APPLE)
+  add_subdirectory(metal)
+  set(metal_standin $<TARGET_FILE:metal_standin>)
+endif()
+set_source_files_properties(support/metal.cpp PROPERTIES COMPILE_DEFINITIONS
+                            LOGITKIT_METAL_STANDIN="${metal_standin}")
 
 add_executable(logitkit_tests ${sources})
 target_link_libraries(logitkit_tests PRIVATE logitkit_objects logitkit_test_support logitkit_oracle
@@ -49,10 +56,21 @@ target_link_libraries(logitkit_large_tests PRIVATE logitkit_objects logitkit_tes
                                                    GTest::gmock_main)
 target_compile_options(logitkit_large_tests PRIVATE -O0)
 
+if(TARGET metal_standin)
+  add_dependencies(logitkit_tests metal_standin)
+  add_dependencies(logitkit_large_tests metal_standin)
+endif()
+
+# Metal's cases are tests of their own, so that `make test-metal` can run them.
 set(shards 2)
-foreach(shard RANGE 1 ${shards})
-  math(EXPR index "${shard} - 1")
-  add_test(NAME cpp_${shard}_of_${shards} COMMAND logitkit_tests --gtest_brief=1)
-  set_tests_properties(cpp_${shard}_of_${shards} PROPERTIES ENVIRONMENT
-                       "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+set(filter_cpp -*etal*)
+set(filter_metal *etal*)
+foreach(suite cpp metal)
+  foreach(shard RANGE 1 ${shards})
+    math(EXPR index "${shard} - 1")
+    set(name ${suite}_${shard}_of_${shards})
+    add_test(NAME ${name} COMMAND logitkit_tests --gtest_brief=1 --gtest_filter=${filter_${suite}})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT
+                         "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+  endforeach()
 endforeach()

@@ -100,13 +100,20 @@ LOGITKIT_API const char* lk_dtype_name(lk_dtype dtype);
 LOGITKIT_API int32_t lk_dtype_size(lk_dtype dtype);
 
 typedef int32_t lk_device_type;
-enum { LK_CPU = 0, LK_CUDA = 1 };
+enum { LK_CPU = 0, LK_CUDA = 1, LK_METAL = 2 };
 
 /* A zeroed lk_device is the CPU. */
 typedef struct lk_device {
   lk_device_type type;
   int32_t index;
 } lk_device;
+
+/* A place in a Metal buffer. On Metal, the `data` of a view points to one of these in host memory.
+ * `buffer` is the launcher's handle, which must be the same for all views of one buffer. */
+typedef struct lk_metal_memory {
+  void* buffer;
+  int64_t offset; /* In bytes. */
+} lk_metal_memory;
 
 /* A tensor that a call reads. `shape` and `strides` are in host memory on any device. */
 typedef struct lk_const_view {
@@ -137,7 +144,8 @@ enum { LK_TO_ALLOCATE = -1000 };
 
 typedef struct lk_output_allocator {
   /* Returns dense row-major memory, which the caller owns even if the call then fails. NULL makes
-   * the call return LK_OUT_OF_MEMORY, unless the shape has no elements. */
+   * the call return LK_OUT_OF_MEMORY, unless the shape has no elements. On Metal it returns a
+   * buffer's handle. */
   void* (*allocate)(void* user_data, int32_t rank, const int64_t* shape);
   void* user_data;
 } lk_output_allocator;
@@ -166,6 +174,36 @@ typedef struct lk_unsigned {
 
 /* ---- Contexts: context.h ---- */
 
+/* One step of a Metal launch plan: `groups` threadgroups of `group_threads` threads. */
+typedef struct lk_metal_dispatch {
+  const char* kernel;   /* A function of the compiled source. */
+  void* const* buffers; /* Bind buffers[i] at index i, with offset 0. */
+  int32_t buffer_count;
+  uint32_t written;      /* Bit i is set if the kernel may write to buffers[i]. */
+  const void* arguments; /* Bind a copy at index `buffer_count`, as setBytes does. */
+  size_t argument_bytes; /* A multiple of 8, up to 4096. */
+  int32_t groups;
+  int32_t group_threads;
+} lk_metal_dispatch;
+
+/* The library has Metal kernels but never calls Metal: the host framework launches them, on its own
+ * queue. Each step must see what earlier steps and the host's earlier work wrote. A function that
+ * returns a string returns NULL for success, and otherwise a message that lasts until the next
+ * call. docs/metal.md describes the self-test that lk_context_create runs. */
+typedef struct lk_metal_launcher {
+  void* user_data;
+  /* Compiles without fast math. Every context gives the same source, so the result may be kept. */
+  const char* (*compile)(void* user_data, const char* source);
+  /* Queues the dispatch. It need not wait. */
+  const char* (*launch)(void* user_data, const lk_metal_dispatch* dispatch);
+  /* Returns a new buffer's handle, or NULL. Queued work may still use a deallocated buffer. */
+  void* (*allocate)(void* user_data, size_t bytes);
+  void (*deallocate)(void* user_data, void* buffer);
+  /* `upload` has read `from` when it returns, and `download` waits for the queue. */
+  const char* (*upload)(void* user_data, lk_metal_memory to, const void* from, size_t bytes);
+  const char* (*download)(void* user_data, void* to, lk_metal_memory from, size_t bytes);
+} lk_metal_launcher;
+
 /* Serves one call at a time. Give each calling thread its own. */
 typedef struct lk_context lk_context;
 
@@ -183,6 +221,7 @@ typedef struct lk_context_options {
                        void* job);
   void* (*allocate)(void* user_data, size_t bytes);
   void (*deallocate)(void* user_data, void* memory);
+  const lk_metal_launcher* metal_launcher;
 } lk_context_options;
 
 LOGITKIT_API void lk_context_options_init(lk_context_options* options, size_t size);
@@ -210,6 +249,8 @@ typedef struct lk_build_info {
 
 /* `*info` is valid until this thread asks again. */
 LOGITKIT_API lk_status lk_info(const lk_build_info** info);
+/* Info::metal_fallback, which is valid until this thread asks again. */
+LOGITKIT_API lk_status lk_metal_fallback(const char** reason);
 
 /* ---- Cross-entropy: cross_entropy.h ---- */
 

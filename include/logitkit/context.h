@@ -1,4 +1,4 @@
-// Where a call runs: threads or a CUDA stream, and reusable workspace.
+// Where a call runs: threads, a CUDA stream or a Metal launcher, and reusable workspace.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,8 @@
 
 #include "logitkit/export.h"
 #include "logitkit/tensor.h"
+
+struct lk_metal_launcher;  // NOLINT(readability-identifier-naming): it is in c_api.h.
 
 namespace logitkit {
 
@@ -38,6 +40,8 @@ struct ContextOptions {
   bool deferred_checks = false;
   /// One of Info::simd_targets. Empty means the LOGITKIT_SIMD environment variable, else the best.
   std::string simd_target{};
+  /// Required on Metal, and ignored elsewhere. The context keeps a copy.
+  const lk_metal_launcher* metal_launcher = nullptr;
 };
 
 struct Runtime;
@@ -74,6 +78,7 @@ class LOGITKIT_API Context {
 
  private:
   friend Runtime& runtime_of(const Context& context);
+  friend Context context_of(std::unique_ptr<Runtime> runtime);
   std::unique_ptr<Runtime> runtime_;
 };
 
@@ -85,6 +90,9 @@ struct Info {
   int num_threads = 1;                      ///< Of a default Context.
   bool built_with_cuda = false;
   std::vector<std::string> cuda_devices{};  ///< Their names; empty without a driver or a GPU.
+  /// Empty unless the kernels failed their self-test on a Metal device that this process has used.
+  /// Calls on that device then compute through the CPU, and this says why.
+  std::string metal_fallback{};
 };
 
 LOGITKIT_API Info info();

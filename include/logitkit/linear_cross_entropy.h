@@ -31,8 +31,8 @@ struct LinearOptions {
   /// half-precision input.
   std::optional<DType> logits_dtype{};
   /// Above 0: the workspace to stay within, apart from the float32 sums of half-precision
-  /// gradients and about a row of logits for each thread. By default 128 MiB on the CPU and 1 GiB
-  /// on a GPU. A chunk has at least one token.
+  /// gradients and about a row of logits for each thread. By default 128 MiB on the CPU, 256 MiB
+  /// on Metal and 1 GiB on CUDA. A chunk has at least one token.
   std::optional<int64_t> workspace_bytes{};
   /// Null for the built-in one: see has_builtin_matmul.
   Matmul* matmul = nullptr;

@@ -15,7 +15,7 @@ struct Product {
   ConstView b;  ///< Shape (K, N), in the dtype of `a`.
   View out;     ///< Shape (M, N). Uninitialised unless `accumulate`.
   bool accumulate = false;
-  void* stream = nullptr;  ///< On a GPU, the cudaStream_t that the work must go on.
+  void* stream = nullptr;  ///< On CUDA, the cudaStream_t that the work must go on.
 };
 
 /// A caller's matmul. It is called on the thread that called the operator, and its exceptions

@@ -72,7 +72,7 @@ constexpr DType dtype_of() {
   }
 }
 
-enum class DeviceType : uint8_t { kCpu = 0, kCuda = 1 };
+enum class DeviceType : uint8_t { kCpu = 0, kCuda = 1, kMetal = 2 };
 
 /// Where memory lives. The default is the CPU.
 struct Device {
@@ -80,6 +80,7 @@ struct Device {
   int index = 0;
 
   static constexpr Device cuda(int index = 0) { return {DeviceType::kCuda, index}; }
+  static constexpr Device metal(int index = 0) { return {DeviceType::kMetal, index}; }
   friend constexpr bool operator==(const Device&, const Device&) = default;
 };
 
@@ -109,7 +110,7 @@ class LOGITKIT_API Dims {
 LOGITKIT_API Dims contiguous_strides(const Dims& shape) noexcept;
 
 /// A tensor in the caller's memory. Strides count elements and may be zero (in an input) or
-/// negative. Operators check a view when they receive it.
+/// negative. Operators check a view when they receive it. On Metal, `data` is a buffer's handle.
 template <class Void>
 struct BasicView {
   Void* data = nullptr;
@@ -144,7 +145,7 @@ namespace detail {
 LOGITKIT_API void check_container_size(size_t size, const Dims& shape);
 }  // namespace detail
 
-/// A strided view of CPU memory. For a GPU's, add `.on(Device::cuda())`.
+/// A strided view of CPU memory. For CUDA's, add `.on(Device::cuda())`.
 template <class T>
 ViewOf<T> view(T* data, const Dims& shape, const Dims& strides) {
   return {data, dtype_of<T>(), shape, strides};

@@ -8,19 +8,22 @@ namespace logitkit {
 
 extern const BackendKind kCpuBackend;
 extern const BackendKind kCudaBackend;
+extern const BackendKind kMetalBackend;
 
 const BackendKind* find_backend(DeviceType type) {
   if (type == DeviceType::kCpu) return &kCpuBackend;
 #if LOGITKIT_WITH_CUDA
   if (type == DeviceType::kCuda) return &kCudaBackend;
 #endif
+  if (type == DeviceType::kMetal) return &kMetalBackend;
   return nullptr;
 }
 
-std::unique_ptr<Backend> open_backend(Device device) {
+std::unique_ptr<Backend> open_backend(const ContextOptions& options) {
+  const Device device = options.device;
   const BackendKind* kind = find_backend(device.type);
   if (kind != nullptr && (device.type != DeviceType::kCpu || device.index == 0)) {
-    return kind->open(device.index);
+    return kind->open(options);
   }
   if (kind == nullptr && device.type <= kLastDeviceType) {
     const DeviceTypeNames& missing = kDeviceTypes[static_cast<int>(device.type)];
@@ -30,7 +33,8 @@ std::unique_ptr<Backend> open_backend(Device device) {
   }
   std::string known = "the CPU (type 0, index 0)";
   for (size_t type = 1; type < std::size(kDeviceTypes); ++type) {
-    known += text(" and ", kDeviceTypes[type].title, " (type ", type, ")");
+    known += text(type + 1 < std::size(kDeviceTypes) ? ", " : " and ", kDeviceTypes[type].title,
+                  " (type ", type, ")");
   }
   const auto type = static_cast<int64_t>(device.type);
   throw ValueError({.op = "Context", .argument = "device", .value = type},

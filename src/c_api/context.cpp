@@ -15,7 +15,8 @@ ContextOptions context_options(const Entry& c, const lk_context_options* given) 
                          .num_threads = o.num_threads,
                          .stream = o.stream,
                          .deferred_checks = o.deferred_checks,
-                         .simd_target = o.simd_target == nullptr ? "" : o.simd_target};
+                         .simd_target = o.simd_target == nullptr ? "" : o.simd_target,
+                         .metal_launcher = o.metal_launcher};
   if (o.parallel_for != nullptr) {
     using Task = std::function<void(int)>;
     options.parallel_for = [o](int count, const Task& task) {
@@ -96,5 +97,13 @@ lk_status lk_info(const lk_build_info** info) {
     thread_local std::unique_ptr<KeptInfo> kept;
     kept = std::make_unique<KeptInfo>();
     c.required("info", info) = &kept->described;
+  });
+}
+
+lk_status lk_metal_fallback(const char** reason) {
+  return enter("metal_fallback", [&](const Entry& c) {
+    thread_local std::string kept;
+    kept = info().metal_fallback;
+    c.required("reason", reason) = kept.c_str();
   });
 }

@@ -37,8 +37,15 @@ auto Entry::convert(const char* name, const CView& given) const {
   const Dims shape(std::span(given.shape, rank));
   const Dims strides =
       given.strides == nullptr ? contiguous_strides(shape) : Dims(std::span(given.strides, rank));
-  return BasicView<std::remove_pointer_t<decltype(given.data)>>{
-      given.data, dtype(name, given.dtype), shape, strides, device(given.device)};
+  BasicView<std::remove_pointer_t<decltype(given.data)>> view{given.data, dtype(name, given.dtype),
+                                                              shape, strides, device(given.device)};
+  if (view.device.type == DeviceType::kMetal && given.data != nullptr) {
+    lk_metal_memory memory;
+    std::memcpy(&memory, given.data, sizeof memory);
+    view.data = memory.buffer;
+    view.offset = memory.offset;
+  }
+  return view;
 }
 
 ConstView Entry::view(const char* name, const lk_const_view* given) const {

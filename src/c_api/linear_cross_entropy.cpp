@@ -9,10 +9,11 @@ using namespace logitkit::c_api;
 
 namespace {
 
-// The result points into `view`.
+// The result points into `view` and `memory`.
 template <class CView, class Void>
-CView borrowed(const BasicView<Void>& view) {
-  return {.data = view.data,
+CView borrowed(const BasicView<Void>& view, lk_metal_memory& memory) {
+  memory = {const_cast<void*>(view.data), view.offset};
+  return {.data = view.device.type == DeviceType::kMetal ? &memory : view.data,
           .dtype = static_cast<lk_dtype>(view.dtype),
           .rank = view.rank(),
           .shape = view.shape.begin(),
@@ -46,9 +47,11 @@ class Linear : public Matmul {
   }
 
   void multiply(const Product& product) override {
-    const lk_product described{borrowed<lk_const_view>(product.a),
-                               borrowed<lk_const_view>(product.b), borrowed<lk_view>(product.out),
-                               product.stream, product.accumulate};
+    lk_metal_memory memory[3];
+    const lk_product described{borrowed<lk_const_view>(product.a, memory[0]),
+                               borrowed<lk_const_view>(product.b, memory[1]),
+                               borrowed<lk_view>(product.out, memory[2]), product.stream,
+                               product.accumulate};
     if (const int32_t result = given_.multiply(given_.user_data, &described); result != 0) {
       entry_.fail<DeviceError>("multiply", int64_t{result}, text("returned ", result, "."));
     }

@@ -8,7 +8,7 @@
 namespace logitkit {
 
 struct DeviceTypeNames {
-  const char* name;          // As PyTorch writes a device: the "cuda" of cuda:1.
+  const char* name;          // As a device is written: the "cuda" of cuda:1.
   const char* title;         // As it stands in a sentence.
   const char* how_to_build;  // The advice if the build lacks the back end.
 };
@@ -17,6 +17,7 @@ struct DeviceTypeNames {
 inline constexpr DeviceTypeNames kDeviceTypes[] = {
     {"cpu", "the CPU", ""},
     {"cuda", "CUDA", "Build it with nvcc."},
+    {"metal", "Metal", ""},
 };
 
 inline constexpr auto kLastDeviceType = static_cast<DeviceType>(std::size(kDeviceTypes) - 1);

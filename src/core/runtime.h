@@ -41,4 +41,6 @@ struct Runtime {
 // Throws ValueError for a context that was moved from.
 Runtime& runtime_of(const Context& context);
 
+Context context_of(std::unique_ptr<Runtime> runtime);
+
 }  // namespace logitkit

@@ -78,7 +78,7 @@ Call::~Call() {
   }
 }
 
-void Call::check_view(const char* name, const ConstView& view) const {
+void Call::check_view(const char* name, const ConstView& view, uint32_t also_taken) const {
   if (PendingOutput::behind(view) != nullptr) {
     fail(name, {}, text(name, " cannot be allocated by the call, which does not know its shape."));
   }
@@ -89,7 +89,7 @@ void Call::check_view(const char* name, const ConstView& view) const {
   }
   check_view_anywhere(name, view);
   const Capabilities& device = capabilities();
-  if ((device.missing_dtypes & dtype_bit(view.dtype)) != 0) {
+  if ((device.missing_dtypes & ~also_taken & dtype_bit(view.dtype)) != 0) {
     fail<TypeError>(name, text(view.dtype),
                     text(name, " is ", view.dtype, ", which is not available on ", device.name,
                          ". Convert it, or move the tensors to the CPU."));

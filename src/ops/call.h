@@ -69,7 +69,8 @@ class Call {
   // The first check of every tensor: it must be a valid view of memory on the context's device, of
   // a dtype and with strides that the back end takes. Afterwards no arithmetic on its sizes,
   // strides and byte offsets overflows.
-  void check_view(const char* name, const ConstView& view) const;
+  // `also_taken` has a dtype_bit for each dtype that this kernel reads although the others do not.
+  void check_view(const char* name, const ConstView& view, uint32_t also_taken = 0) const;
   // The same for a tensor that may also be on the CPU, where the host then reads it.
   void check_view_anywhere(const char* name, const ConstView& view) const;
 

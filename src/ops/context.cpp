@@ -41,7 +41,7 @@ std::unique_ptr<Runtime> make_runtime(const ContextOptions& options) {
     refuse("allocator", {}, "allocator needs both allocate and deallocate.");
   }
   const SimdTarget target = choose_simd_target(options.simd_target);
-  return std::make_unique<Runtime>(options, open_backend(options.device), target);
+  return std::make_unique<Runtime>(options, open_backend(options), target);
 }
 
 }  // namespace
@@ -49,6 +49,12 @@ std::unique_ptr<Runtime> make_runtime(const ContextOptions& options) {
 Runtime& runtime_of(const Context& context) {
   if (!context.runtime_) refuse("context", {}, "context has been moved from.");
   return *context.runtime_;
+}
+
+Context context_of(std::unique_ptr<Runtime> runtime) {
+  Context context;
+  context.runtime_ = std::move(runtime);
+  return context;
 }
 
 Context::Context() : Context(ContextOptions{}) {}
@@ -95,7 +101,8 @@ Info info() {
   Info facts{.version = LOGITKIT_VERSION,
              .simd_target = simd_target_name(choose_simd_target("")),
              .num_threads = available_threads(),
-             .built_with_cuda = cuda != nullptr};
+             .built_with_cuda = cuda != nullptr,
+             .metal_fallback = find_backend(DeviceType::kMetal)->fallback_reason()};
   for (const SimdTarget target : supported_simd_targets()) {
     facts.simd_targets.emplace_back(simd_target_name(target));
   }

@@ -28,6 +28,11 @@ bool is_operand(const ConstView& m) { return is_result(m) || is_result(transpose
 
 std::unique_ptr<Matmul> built_in_provider(const Call& call) {
   if (auto provider = call.backend().make_matmul(call.runtime())) return provider;
+  if (call.capabilities().matmul_library == nullptr) {
+    call.fail<DeviceError>("matmul", {},
+                           text("matmul is null, and logitkit has none of its own on ",
+                                call.capabilities().name, ". Pass a Matmul."));
+  }
   call.fail<DeviceError>(
       "matmul", {},
       text("matmul is null, and ", call.capabilities().matmul_library,

@@ -19,6 +19,9 @@ namespace {
 // The kernels keep twice a token's count in 32 bits, which limits the length of a list.
 constexpr int64_t kLongestList = std::numeric_limits<int32_t>::max();
 
+// A device without float64 samples through the CPU, so it too can read settings of that dtype.
+constexpr uint32_t kAlsoTaken = dtype_bit(DType::kFloat64);
+
 Dims without_last(const Dims& dims) { return without_axis(dims, dims.size() - 1); }
 
 // Checks the arguments one by one, and gathers them into a SampleProblem.
@@ -152,7 +155,7 @@ class Planner {
     remember(name, tensor);
     if (tensor.rank() == 0 && tensor.device == Device{} && call_.runtime().device != tensor.device)
       return false;
-    call_.check_view(name, tensor);
+    call_.check_view(name, tensor, kAlsoTaken);
     if (tensor.rank() > 0 && tensor.shape == rows_) {
       set_per_row(setting, tensor.strides);
     } else if (element_count(tensor.shape) != 1) {
@@ -193,7 +196,7 @@ class Planner {
   // Returns the length of a list.
   int64_t add_list(SampleOperand operand, const ConstView& view) {
     const char* name = operand_name(operand);
-    call_.check_view(name, view);
+    call_.check_view(name, view, kAlsoTaken);
     const int last = view.rank() - 1;
     const Dims lists = without_last(view.shape);
     if (last > 0 && lists == rows_) {
@@ -249,7 +252,8 @@ class Planner {
 
 void write_logprobs(const Call& call, const ConstView& logits, const SampleOutputs& outputs) {
   const int axis = logits.rank() - 1;
-  LogprobsProblem problem{.logits = along_axis(logits, axis),
+  LogprobsProblem problem{.vocabulary = logits.shape[axis],
+                          .logits = along_axis(logits, axis),
                           .normalizers = row_normalizers(call, logits),
                           .tokens = memory_of(outputs.tokens).as<const int64_t>()};
   std::array<Dims, LogprobsProblem::kOperands> strides{without_last(logits.strides),

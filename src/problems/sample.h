@@ -85,6 +85,7 @@ struct SampleFaultDetail {
 struct LogprobsProblem {
   enum Operand { kLogits, kTokens, kLogprobs, kTopIds, kTopLogprobs, kOperands };
 
+  int64_t vocabulary;
   int64_t num_top;
   Layout<kOperands> rows;
   AxisTensor<const void> logits;

@@ -29,7 +29,7 @@ class Argmax : public BackendTest {
 LK_ON_EVERY_BACKEND(Argmax, argmax);
 
 TEST_P(Argmax, TheFirstNaNWinsWhateverItsSign) {
-  for (const DType dtype : kFloatTypes) {
+  for (const DType dtype : float_types()) {
     const Tensor x = floats({1, kNaN, 2, .5, -kNaN, 0, 5, kNaN}, {2, 4}, dtype);
     EXPECT_THAT(run(argmax, x, -1), ElementsAre(1, 0));
     EXPECT_THAT(run(argmin, x, -1), ElementsAre(1, 0));
@@ -86,7 +86,7 @@ TEST_P(Argmax, RandomLayoutsMatchASort) {
     for (int64_t i = random.pick({0, 0, 1, 40}); i > 0; --i) {
       given[random.below(std::ssize(given))] = random.pick({kNaN, -kNaN, kInf});
     }
-    const Tensor x = floats(given, shape, random.pick_from(kFloatTypes), random.placement(shape));
+    const Tensor x = floats(given, shape, random.pick_from(float_types()), random.placement(shape));
     context().set_num_threads(1 + trial % 3);
     const bool largest = trial % 2 == 0;
     const std::vector<double> stored = x.values();

@@ -20,8 +20,8 @@ class Compare : public BackendTest {
   Comparison of(const std::vector<double>& actual, const std::vector<double>& golden,
                 const CompareOptions& options = {}, DType dtype = DType::kFloat32) {
     const Dims shape{std::ssize(actual)};
-    return compare(context(), floats(actual, shape, dtype), floats(golden, shape, DType::kFloat64),
-                   options);
+    return compare(context(), floats(actual, shape, usable(dtype)),
+                   floats(golden, shape, usable(DType::kFloat64)), options);
   }
 };
 LK_ON_EVERY_BACKEND(Compare, compare);
@@ -82,6 +82,7 @@ TEST_P(Compare, TheCoarserDtypeSetsTheTolerance) {
                                             {DType::kFloat32, 1.3e-6},
                                             {DType::kFloat64, 1e-7}};
   for (const auto& [dtype, rtol] : rtols) {
+    if (usable(dtype) != dtype) continue;
     EXPECT_TRUE(of({1024}, {1024 * (1 + 0.95 * rtol)}, {}, dtype).passed);
     EXPECT_FALSE(of({1024}, {1024 * (1 + 1.05 * rtol)}, {}, dtype).passed);
   }
@@ -130,10 +131,10 @@ TEST_P(Compare, AgreesWithAPlainLoopAtAnyDtypeAndLayout) {
     std::vector<double> values = random.normals(count, 3);
     values[random.below(count)] = random.pick({-kInf, 0.0});
     const Tensor golden =
-        floats(values, shape, random.pick_from(kFloatTypes), random.placement(shape));
+        floats(values, shape, random.pick_from(float_types()), random.placement(shape));
     values[random.below(count)] += 0.5;
     const Tensor actual =
-        floats(values, shape, random.pick_from(kFloatTypes), random.placement(shape));
+        floats(values, shape, random.pick_from(float_types()), random.placement(shape));
 
     const std::vector<double> a = actual.values();
     const std::vector<double> g = golden.values();

@@ -114,6 +114,7 @@ using WorkspaceTest = BackendTest;
 LK_ON_EVERY_BACKEND(WorkspaceTest, cross_entropy);
 
 TEST_P(WorkspaceTest, AWarmedUpCallAllocatesNothingAndAFailedAllocationIsSurvived) {
+  if (device() == kMetalWithoutKernels) GTEST_SKIP() << "the CPU computes in memory of its own";
   const Allocator real = GetParam().allocator();
   int allocations = 0;
   bool exhausted = true;

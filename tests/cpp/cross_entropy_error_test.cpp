@@ -127,8 +127,8 @@ TEST_P(CrossEntropyError, BackwardGuardsItsLabels) {
   const auto backward = [&] {
     cross_entropy_backward(context(), logits, target, {}, 1.0, {grad.output()});
   };
-  if (on_cuda()) backward();  // It never waits there.
-  EXPECT_THAT(message_of<IndexError>([&] { on_cuda() ? context().check() : backward(); }),
+  if (on_gpu()) backward();  // It never waits there.
+  EXPECT_THAT(message_of<IndexError>([&] { on_gpu() ? context().check() : backward(); }),
               HasSubstr("cross_entropy_backward: target[1] is 3,"));
 }
 
@@ -187,18 +187,17 @@ TEST_P(CrossEntropyError, AnUnsoundViewIsRefused) {
   EXPECT_THAT(message([](ConstView& v) { v.shape[1] = -1; }), HasSubstr("no memory can hold"));
   EXPECT_THAT(message([](ConstView& v) { v.strides[0] = INT64_MIN; }), HasSubstr("no memory"));
   EXPECT_THAT(message([](ConstView& v) { v.strides = {1}; }), HasSubstr("strides (1,)"));
-  EXPECT_THAT(message([](ConstView& v) { v.data = static_cast<const char*>(v.data) + 1; }),
-              HasSubstr("not aligned"));
+  EXPECT_THAT(message([](ConstView& v) { v.offset += 1; }), HasSubstr("not aligned"));
   EXPECT_THAT(message([](ConstView& v) { v.device = Device::cuda(3); }),
               HasSubstr("input is on cuda:3, but this call runs on "));
 }
 
 TEST_P(CrossEntropyError, AnOutputMayOverlapOnlyTheLogitsAndOnlyExactly) {
   Tensor memory = zeros({2, 8});
-  memory.output();
   const auto part = [&](int64_t offset, const Dims& strides) {
-    return View{
-        static_cast<float*>(memory.data()) + offset, DType::kFloat32, {2, 4}, strides, device()};
+    View view = reshaped(memory.output(), {2, 4}, strides);
+    view.offset += offset * 4;
+    return view;
   };
   const View logits = part(0, {8, 1});
   Tensor loss = empty({});

@@ -77,7 +77,7 @@ class Case {
  public:
   Case(Device device, Random& random, const Shape& shape, bool dense)
       : device_(device), random_(random), shape_(shape), dense_(dense) {
-    const DType dtype = random.pick_from(kFloatTypes);
+    const DType dtype = random.pick_from(float_types());
     const int64_t count = element_count(shape.dims);
     logits_.emplace(make(shape.dims, dtype)).set(random_logits(random, count));
     options_.dim = shape.axis - (random.chance(0.5) ? shape.dims.size() : 0);
@@ -88,17 +88,18 @@ class Case {
     if (random.chance(0.2)) options_.z_loss = 1e-4;
     if (options_.reduction == Reduction::kMean && random.chance(0.3)) options_.normalizer = 7.0;
     if (random.chance(0.3)) {
-      weights_.emplace(make({shape.classes()}, random.pick_from(kFloatTypes)));
+      weights_.emplace(make({shape.classes()}, random.pick_from(float_types())));
       weights_->set(random_weights(random, shape.classes()));
       options_.weight = weights_->input();
     }
     if (random.chance(0.25)) {
-      target_.emplace(make(shape.dims, random.chance(0.6) ? dtype : random.pick_from(kFloatTypes)));
+      target_.emplace(
+          make(shape.dims, random.chance(0.6) ? dtype : random.pick_from(float_types())));
       target_->set(random_weights(random, count));
     } else {
       make_class_target();
     }
-    upstream_.emplace(make(loss_shape(), random.pick_from(kFloatTypes)));
+    upstream_.emplace(make(loss_shape(), random.pick_from(float_types())));
     upstream_->set(random.normals(upstream_->size(), 1));
   }
 
@@ -278,7 +279,7 @@ TEST_P(CrossEntropyProperty, LargeCallsAgreeWithTheOracleInTheSameBitsOnAnyThrea
         const Case::Results again = call.run(context(), way);
         EXPECT_TRUE(again.loss.bytes() == first.loss.bytes()) << threads << " threads";
         EXPECT_TRUE(again.grad.bytes() == first.grad.bytes()) << threads << " threads";
-        if (on_cuda()) break;  // There a second run is the test.
+        if (on_gpu()) break;  // There a second run is the test.
       }
     }
   }

@@ -253,6 +253,7 @@ TEST_P(CrossEntropy, AHalfPrecisionResultIsTheFloatResultRoundedOnce) {
 }
 
 TEST_P(CrossEntropy, RowsMayLiePastTwoToThe32Elements) {
+  if (!has_room_for_gigabytes(device())) GTEST_SKIP() << "it needs 8 GiB";
   constexpr int64_t kStride = (int64_t{1} << 31) + 8;
   for (const int64_t width : {4, 5000}) {
     const Memory memory(device(), (2 * kStride + width) * sizeof(Float16));
@@ -322,7 +323,7 @@ TEST_P(CrossEntropy, CannBenchsPrototypeMeansTheSame) {
 
 // From this size the CPU writes past its cache, from the first aligned address of each row.
 TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
-  if (on_cuda()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
+  if (on_gpu()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
   struct Form {
     DType dtype;
     int64_t width;
@@ -368,7 +369,7 @@ TEST_P(CrossEntropy, AGradientLargerThanTheCacheIsWrittenWhole) {
 
 // The CPU writes such a gradient while it scans the next row.
 TEST_P(CrossEntropy, NeighbouringRowsOfALargeGradientDoNotMix) {
-  if (on_cuda()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
+  if (on_gpu()) GTEST_SKIP() << "a GPU writes gradients of every size alike";
   constexpr int64_t kShift = 333;  // The rows are overlapping windows on one array.
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     const int64_t width = dtype == DType::kFloat32    ? 7003

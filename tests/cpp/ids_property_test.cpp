@@ -20,8 +20,6 @@ namespace {
 constexpr uint64_t kSeeds = 60;
 constexpr DType kTableTypes[] = {DType::kFloat8,  DType::kBFloat16,  DType::kFloat32,
                                  DType::kFloat64, DType::kComplex64, DType::kComplex128};
-constexpr DType kGradTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
-                                DType::kFloat64};
 constexpr DType kPositionTypes[] = {DType::kInt8,   DType::kInt16, DType::kUInt16, DType::kInt32,
                                     DType::kUInt32, DType::kInt64, DType::kUInt64};
 
@@ -130,8 +128,8 @@ class IdsProperty : public BackendTest {
     SCOPED_TRACE(text("table ", tried.table, ", result ", tried.result));
     context().set_num_threads(random.pick({1, 3}));
     const bool dense = random.chance(0.3);
-    check_forward(random, tried, random.pick_from(kTableTypes), dense);
-    check_backward(random, tried, random.pick_from(kGradTypes), dense);
+    check_forward(random, tried, usable(random.pick_from(kTableTypes)), dense);
+    check_backward(random, tried, random.pick_from(float_types()), dense);
   }
 
   Case embedding_case(const Dims& table, const std::vector<int64_t>& places, const Tensor& input) {

@@ -51,7 +51,7 @@ class Ids : public BackendTest {
   // The message of a backward call, which on a GPU comes from Context::check.
   template <class ErrorType, class Action>
   std::string late_message(const Action& action) {
-    if (!on_cuda()) return message_of<ErrorType>(action);
+    if (!on_gpu()) return message_of<ErrorType>(action);
     action();
     return message_of<ErrorType>([&] { context().check(); });
   }
@@ -412,13 +412,14 @@ TEST_P(Ids, WrongShapesAndOptionsAreNamed) {
 }
 
 TEST_P(Ids, TablesMayBeLargerThanThirtyTwoBitsCanCount) {
+  if (!has_room_for_gigabytes(device())) GTEST_SKIP() << "it needs 4 GiB";
   constexpr int64_t kSize = (int64_t{1} << 32) + 64;
   const Memory memory(device(), kSize);
   std::vector<uint8_t> last(32);
   std::iota(last.begin(), last.end(), 1);
   memory.write(kSize - 32, last.data(), 32);
   const auto table = [&](const Dims& shape, const Dims& strides, int64_t first = 0) {
-    return ConstView{memory.data() + first, DType::kUInt8, shape, strides, device()};
+    return ConstView{memory.data(), DType::kUInt8, shape, strides, device(), first};
   };
   Tensor row = empty({1, 32}, DType::kUInt8);
   embedding(context(), ids({kSize / 32 - 1}, {1}, DType::kInt32), table({kSize / 32, 32}, {32, 1}),
@@ -434,6 +435,7 @@ TEST_P(Ids, TablesMayBeLargerThanThirtyTwoBitsCanCount) {
 }
 
 TEST_P(Ids, GradientRowsMayLieFarApart) {
+  if (!has_room_for_gigabytes(device())) GTEST_SKIP() << "it needs 4 GiB";
   constexpr int64_t kFar = (int64_t{1} << 31) + 64;
   const Memory memory(device(), 2 * (kFar + 16));
   for (const int64_t width : {1, 16}) {

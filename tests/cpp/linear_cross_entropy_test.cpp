@@ -62,7 +62,7 @@ TEST_P(FusedHead, SumsWeightGradientsInFloat32) {
   for (PlainMatmul* provider : {&matmul, &narrow, &none}) {
     linear = {.workspace_bytes = 1, .matmul = provider};
     // A sum in bfloat16 stalls at 256 terms, so the slow stand-in is given fewer.
-    const int64_t rows = on_cuda() ? 300 : 1000;
+    const int64_t rows = on_gpu() ? 300 : 1000;
     const Result result =
         run(floats(Values(rows, 1), {rows, 1}, DType::kBFloat16),
             floats({0, 0}, {2, 1}, DType::kBFloat16), ids(Ids(rows, 0), {rows}), kSum);
@@ -119,7 +119,7 @@ TEST_P(FusedHead, MultipliesOnlyCountedTokensAndWantedGradients) {
 }
 
 TEST_P(FusedHead, HalfPrecisionProductsTakeFewShapesOnACpu) {
-  if (on_cuda()) return;
+  if (on_gpu()) return;
   const Tensor weight = floats({0, 0, 0}, {3, 1}, DType::kBFloat16);
   // The number of tokens changes by ignored labels, by the batch's length, and in several chunks.
   for (const auto& [ignores, bytes] : {std::pair(true, 1 << 20), {false, 1 << 20}, {true, 60000}}) {
@@ -189,7 +189,7 @@ TEST_P(FusedHead, ASubnormalDifferenceDecidesTheCorrectClass) {
 
 TEST_P(FusedHead, StaysWithinItsWorkspace) {
   linear.workspace_bytes = 3 << 20;
-  const int64_t rows = on_cuda() ? 800 : 1200;
+  const int64_t rows = on_gpu() ? 800 : 1200;
   run(floats(Values(rows, 1), {rows, 1}), floats(Values(1024, 1), {1024, 1}),
       ids(Ids(rows, 0), {rows}));
   EXPECT_LE(context().workspace_bytes(), *linear.workspace_bytes);
@@ -267,9 +267,12 @@ TEST_P(FusedHead, UsesTheBuiltInProviderOrSaysThatThereIsNone) {
                kSum);
   };
   if (!has_builtin_matmul(device().type)) {
-    EXPECT_THAT(message_of<DeviceError>([&] { call(DType::kFloat32); }),
-                HasSubstr("was missing when logitkit was built, or is now. Install it, or pass a "
-                          "Matmul."));
+    EXPECT_THAT(
+        message_of<DeviceError>([&] { call(DType::kFloat32); }),
+        HasSubstr(
+            device().type == DeviceType::kMetal
+                ? "logitkit has none of its own on Metal. Pass a Matmul."
+                : "was missing when logitkit was built, or is now. Install it, or pass a Matmul."));
     return;
   }
   // The logits are (1, -1) and (2, -2), so the results depend on each of the three matmuls.
@@ -339,7 +342,7 @@ class RandomHead : public BackendTest {
     const int64_t classes = random.pick<int64_t>({1, 5, 37, 130, 2101});
     const int64_t hidden = classes > 1000 ? 2 : random.pick<int64_t>({0, 1, 3, 19, 35});
     const Dims shape{positions[0], positions[1], hidden};
-    const DType dtype = random.pick_from(kFloatTypes);
+    const DType dtype = random.pick_from(float_types());
     const auto maybe_wider = [&] {
       return dtype_size(dtype) == 2 && random.chance(0.5) ? DType::kFloat32 : dtype;
     };
@@ -461,7 +464,7 @@ TEST_P(RandomHead, LossAndStatisticsAgreeWithTheOracle) {
     const bool per_token = options.reduction == Reduction::kNone;
     const Dims shape = per_token ? head.target.shape() : Dims{};
     const Tensor upstream = quarters(shape, per_token ? head.tokens : 1, DType::kFloat32);
-    Tensor loss = empty(shape, DType::kFloat64, random.placement(shape));
+    Tensor loss = empty(shape, usable(DType::kFloat64), random.placement(shape));
     Tensor counted = empty({}, DType::kInt64);
     Tensor correct = empty({}, DType::kInt64);
     Tensor entropy = empty({});

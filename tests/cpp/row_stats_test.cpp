@@ -116,10 +116,10 @@ class ExtremeRows : public BackendTest {
   static void for_each_case(const Check& check) {
     for (const RowLayout& layout : kLayouts) {
       for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
+        if (usable(dtype) != dtype) continue;
         for (const int64_t at : {int64_t{0}, layout.width - 1}) {
-          // The longest row takes the same way for each dtype, and is slow on the CUDA stand-in.
-          if (layout.width > 2000 && (dtype == DType::kBFloat16 || (on_cuda() && at == 0)))
-            continue;
+          // The longest row takes the same way for each dtype, and is slow on the stand-ins.
+          if (layout.width > 2000 && (dtype == DType::kBFloat16 || (on_gpu() && at == 0))) continue;
           SCOPED_TRACE(::testing::Message() << layout.width << " classes, dtype "
                                             << static_cast<int>(dtype) << ", class " << at);
           check(layout, dtype, at);

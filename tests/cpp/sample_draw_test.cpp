@@ -110,7 +110,7 @@ TEST_P(Draw, ThousandsOfSeededRowsFollowTheSpecification) {
       given.insert(given.end(), own.begin(), own.end());
       requests.push_back(owners.emplace_back(random, size, with_lists).request);
     }
-    const Tensor logits = floats(given, shape, random.pick_from(kFloatTypes),
+    const Tensor logits = floats(given, shape, random.pick_from(float_types()),
                                  trial % 2 == 0 ? Placement{} : random.placement(shape));
     Tensor out = empty({shape[0]}, DType::kInt64);
     context().set_num_threads(1 + trial % 3);
@@ -134,7 +134,7 @@ TEST_P(Draw, ProbabilitiesAreTheWeightsBitForBit) {
     const Dims shape = {trial % 10 == 0 ? 25001 : random.pick({5, 100, 1025, 3000, 9001})};
     std::vector<double> given = random_logits(random, shape[0]);
     given[random.below(shape[0])] = 0;
-    const Tensor logits = floats(given, shape, random.pick_from(kFloatTypes));
+    const Tensor logits = floats(given, shape, random.pick_from(float_types()));
     const SampleRequest request = RandomRequest(random, shape[0], false).request;
     Tensor out = empty(shape, DType::kFloat32, random.placement(shape));
     sampling_probs(context(), logits, out,
@@ -174,7 +174,7 @@ TEST_P(Draw, NoBannedTokenIsDrawnAtEitherEndOfTheRandomRange) {
 
 TEST_P(Draw, EachMixOfFiltersPassesAChiSquareTest) {
   // The stand-in is slow, and the tests above hold it to the same tokens.
-  const int64_t draws = on_cuda() ? 120 : 4000;
+  const int64_t draws = on_gpu() ? 120 : 4000;
   std::vector<double> row = Random(8).normals(24, 1);
   for (double& logit : row) logit = static_cast<float>(logit);
   const TokenBias bias[] = {{3, 1.5F}};

@@ -85,7 +85,7 @@ TEST_P(Sample, NaNIsFoundWhereverItStands) {
   constexpr int64_t kSize = 333;
   std::vector<double> values(kSize * kSize, -kInf);
   for (int64_t i = 0; i < kSize; ++i) values[i * kSize + i] = kNaN;
-  for (const DType dtype : kFloatTypes) {
+  for (const DType dtype : float_types()) {
     Tensor out = empty({kSize}, DType::kInt64);
     Tensor status = empty({kSize}, DType::kInt32);
     sample_with_logprobs(context(), floats(values, {kSize, kSize}, dtype), {out, status.output()},

@@ -101,7 +101,7 @@ TEST_F(Seam, AHandleReachesTheKernelBesideItsOffset) {
 TEST(ReleasedKernels, TheCpuAndCudaHaveThemAll) {
   for (const DeviceType type : {DeviceType::kCpu, DeviceType::kCuda}) {
     if (type == DeviceType::kCuda && info().cuda_devices.empty()) continue;
-    const auto b = open_backend({type, 0});
+    const auto b = open_backend({.device = {type, 0}});
     const auto expect_all = [&](const auto&... kernel) {
       for (const char* missing : {kernel.function == nullptr ? kernel.name : nullptr...}) {
         EXPECT_EQ(missing, nullptr) << b->capabilities.name;

@@ -178,7 +178,7 @@ TEST_P(Softmax, RandomLayoutsAndTheirGradientsMatchFloat64) {
     SCOPED_TRACE(trial);
     int axis = 0;
     const Dims shape = random_shape(random, axis);
-    expect_float64(random, shape, axis, random.pick_from(kFloatTypes), trial % 3 == 0);
+    expect_float64(random, shape, axis, random.pick_from(float_types()), trial % 3 == 0);
   }
 }
 
@@ -187,10 +187,10 @@ TEST_P(Softmax, ShortRunsFewStridedRowsAndVeryLongOnesMatchFloat64) {
   context().set_num_threads(3);
   for (const Dims& shape : {Dims{150, 5, 2}, {7, 40, 49}, {3, 1100, 2}, {1, 700, 40}}) {
     SCOPED_TRACE(text(shape));
-    for (const DType dtype : kFloatTypes) expect_float64(random, shape, 1, dtype, true);
+    for (const DType dtype : float_types()) expect_float64(random, shape, 1, dtype, true);
   }
   // Too long for its exponentials to be kept.
-  if (!on_cuda()) expect_float64(random, {(1 << 19) + 9}, 0, DType::kFloat32, true);
+  if (!on_gpu()) expect_float64(random, {(1 << 19) + 9}, 0, DType::kFloat32, true);
 }
 
 TEST_P(Softmax, BitsDependNeitherOnThreadsNorOnTheBatch) {

@@ -138,7 +138,7 @@ TEST_P(Logprobs, AgreesWithTheOracle) {
                          random.below(3)};
     const Dims shape{positions[0], positions[1], classes};
     const int64_t count = positions[0] * positions[1];
-    const DType dtype = random.pick_from(kFloatTypes);
+    const DType dtype = random.pick_from(float_types());
     const Tensor logits =
         floats(random.normals(count * classes, 3), shape, dtype, random.placement(shape));
     std::vector<int64_t> tokens = random.integers(count, classes);

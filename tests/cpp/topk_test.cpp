@@ -58,7 +58,7 @@ TEST_P(Topk, LongRandomRowsMatchASort) {
   Random random(11);
   for (int trial = 0; trial < 12; ++trial) {
     const int64_t size = random.pick({16384, 25001, 70001});
-    const Tensor row = floats(random_logits(random, size), {size}, random.pick_from(kFloatTypes));
+    const Tensor row = floats(random_logits(random, size), {size}, random.pick_from(float_types()));
     const std::vector<int64_t> order = oracle::ranking(row.values());
     for (const int64_t k : {1, 50, 700}) {
       Tensor values = empty({k}, row.dtype());
@@ -70,7 +70,7 @@ TEST_P(Topk, LongRandomRowsMatchASort) {
 }
 
 TEST_P(Topk, ThreadsThatShareOneRowGiveTheSameResult) {
-  if (on_cuda()) GTEST_SKIP() << "a GPU shares shorter rows, which the case above covers";
+  if (on_gpu()) GTEST_SKIP() << "a GPU shares shorter rows, which the case above covers";
   constexpr int64_t kSize = 400003;
   std::vector<double> given = Random(5).normals(kSize, 3);
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
@@ -108,7 +108,7 @@ TEST_P(Topk, RandomLayoutsMatchASortAndScatterTheirGradient) {
     for (int64_t i = random.pick({0, 0, 0, 1, 9}); i > 0; --i) {
       given[random.below(std::ssize(given))] = random.pick({kNaN, kInf, kInf});
     }
-    const Tensor x = floats(given, shape, random.pick_from(kFloatTypes), random.placement(shape));
+    const Tensor x = floats(given, shape, random.pick_from(float_types()), random.placement(shape));
     Dims picked = shape;
     picked[axis] = std::min(shape[axis], random.pick<int64_t>({1, 2, 8, 50, 700}));
     Tensor values = empty(picked, x.dtype(), random.placement(picked));
@@ -142,11 +142,15 @@ TEST_P(Topk, BackwardTakesTheIndicesOfMaxAndGuardsThem) {
   Tensor grad = empty({2, 3});
   topk_backward(context(), ids({2, 0}, {2}), floats({5, 6}, {2}), grad);
   EXPECT_THAT(grad.values(), ElementsAre(0, 0, 5, 6, 0, 0));
-  EXPECT_THAT(message_of<IndexError>([&] {
-                topk_backward(context(), ids({2, 3}, {2}), floats({5, 6}, {2}), grad);
-                context().check();
-              }),
-              HasSubstr("indices[1] is 3"));
+  // A write through either would hit the guard on that side of the gradient.
+  const auto message = [&](const std::vector<int64_t>& indices) {
+    return message_of<IndexError>([&] {
+      topk_backward(context(), ids(indices, {2}), floats({5, 6}, {2}), grad);
+      context().check();
+    });
+  };
+  EXPECT_THAT(message({2, 3}), HasSubstr("indices[1] is 3"));
+  EXPECT_THAT(message({-1, 0}), HasSubstr("indices[0] is -1"));
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ class VocabParallel : public BackendTest {
     for (int turn = 0; turn < 2 * ranks; ++turn) {
       const int rank = turn % ranks;
       const auto slice_of = [&](auto whole) {
-        whole.data = (char*)whole.data + cuts[rank] * whole.strides[1] * dtype_size(whole.dtype);
+        whole.offset += cuts[rank] * whole.strides[1] * dtype_size(whole.dtype);
         whole.shape[1] = (rank + 1 < ranks ? cuts[rank + 1] : shape[1]) - cuts[rank];
         return whole;
       };
@@ -102,7 +102,7 @@ TEST_P(VocabParallel, UnevenSlicesGiveTheWhole) {
     if (random.chance(0.3)) options.softcap = 4;
     if (random.chance(0.5)) options.weight = class_weights.input();
     expect_whole(floats(random.normals(shape[0] * shape[1], 2), shape,
-                        random.pick_from(kFloatTypes), random.placement(shape)),
+                        random.pick_from(float_types()), random.placement(shape)),
                  ids(labels, {shape[0]}), {0, 1, 2 + random.below(shape[1] - 2)}, options);
   }
 }

@@ -77,9 +77,9 @@ using Allocation = BackendTest;
 LK_ON_EVERY_DEVICE(Allocation, cross_entropy);
 
 TEST_P(Allocation, EachFailureOfTheCallersAllocatorIsAnErrorAndTheNextCallWorks) {
-  const int large = on_cuda() ? 0 : 2;  // The stand-in takes a second for each.
+  const int large = on_gpu() ? 0 : 2;  // The stand-in takes a second for each.
   int failures = 0;
-  for_each_valid_call(GetParam(), large, on_cuda() ? 8 : 3,
+  for_each_valid_call(GetParam(), large, on_gpu() ? 8 : 3,
                       [&](Trial& trial, const Outcome& expected) {
                         for (int64_t number = 0;; ++number, ++failures) {
                           CContext context(GetParam(), 2);

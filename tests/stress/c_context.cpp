@@ -25,7 +25,8 @@ void expect_clear(const lk_error& error, const COperator& op) {
 CContext::CContext(const Backend& backend, int num_threads) : allocator_(backend.allocator()) {
   lk_context_options options;
   lk_context_options_init(&options, sizeof options);
-  options.device.type = static_cast<lk_device_type>(backend.type);
+  options.device = {static_cast<lk_device_type>(backend.type), backend.index};
+  options.metal_launcher = launcher_of(backend.device());
   options.simd_target = backend.is_cpu() ? backend.name.c_str() : nullptr;
   options.num_threads = num_threads;
   options.user_data = this;

@@ -30,7 +30,7 @@ TEST_P(CallerThreads, MixedOperatorsGiveTheResultsAndErrorsOfSerialCalls) {
   };
   uint64_t seed = 0;
   for (const COperator* op : operators_of(backend)) {
-    add(*op, on_cuda() ? TrialKind::kValid : TrialKind::kValidAndLarge, ++seed);
+    add(*op, on_gpu() ? TrialKind::kValid : TrialKind::kValidAndLarge, ++seed);
     ASSERT_EQ(jobs.back().serial.status, LK_OK) << jobs.back().serial.message;
     for (add(*op, TrialKind::kSpoiled, ++seed); jobs.back().serial.status == LK_OK;) {
       jobs.pop_back();

@@ -1,8 +1,9 @@
 // Whatever a C caller passes gives an answer or a clear error. The environment may set:
-//   LOGITKIT_FUZZ_SEEDS     the number of seeds for each operator; CUDA takes a quarter of them
+//   LOGITKIT_FUZZ_SEEDS     the number of seeds for each operator; a GPU takes a quarter of them
 //   LOGITKIT_FUZZ_OPERATOR  the one operator to call. Each trial is then printed before it runs.
 #include <cstdlib>
 #include <iostream>
+#include <regex>
 #include <string>
 
 #include "stress/c_context.h"
@@ -11,8 +12,8 @@ namespace logitkit::test {
 namespace {
 
 constexpr int64_t kQuickSeeds = 240;
-// The stand-in takes this many times as long for a trial.
-constexpr int64_t kCudaCost = 4;
+// A stand-in takes this many times as long for a trial.
+constexpr int64_t kGpuCost = 4;
 
 std::string setting(const char* name, const std::string& otherwise) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any.
@@ -25,9 +26,10 @@ TrialKind kind_of(int64_t seed) {
   return seed % 10 < 3 ? TrialKind::kExtremeSizes : TrialKind::kSpoiled;
 }
 
-// Memory and the built-in matmul are each device's own.
+// Memory, float64, a launcher and the built-in matmul are each device's own.
 bool is_comparable(const Outcome& outcome) {
   return outcome.status != LK_OUT_OF_MEMORY && outcome.status != LK_DEVICE_ERROR &&
+         outcome.message.find("on Metal") == std::string::npos &&
          outcome.message.find("the matmul cannot multiply") == std::string::npos;
 }
 
@@ -37,7 +39,9 @@ void expect_the_cpus_verdict(const Trial& trial, const Outcome& outcome, const C
   const Outcome expected = cpu.run(Trial(trial.op(), Device{}, kind_of(seed), seed));
   if (!is_comparable(expected)) return;
   EXPECT_EQ(outcome.status, expected.status);
-  EXPECT_EQ(outcome.message, expected.message);
+  // Only on Metal does a view from C have an offset.
+  static const std::regex offset(" at offset [0-9]+");
+  EXPECT_EQ(std::regex_replace(outcome.message, offset, ""), expected.message);
 }
 
 void fuzz(const COperator& op, const Backend& backend, int64_t seeds, bool prints) {
@@ -81,7 +85,7 @@ TEST_P(Fuzz, AnyCallGivesAnAnswerOrAClearErrorAndTheNextCallWorks) {
   int fuzzed = 0;
   for (const COperator* op : operators_of(GetParam())) {
     if (!only.empty() && only != op->name) continue;
-    fuzz(*op, GetParam(), on_cuda() ? seeds / kCudaCost : seeds, !only.empty());
+    fuzz(*op, GetParam(), on_gpu() ? seeds / kGpuCost : seeds, !only.empty());
     ++fuzzed;
   }
   EXPECT_GT(fuzzed, 0) << "no operator is called " << only;

@@ -102,7 +102,10 @@ Block::Block(Device device, const Bytes& contents)
 
 Block::~Block() { fence(false); }
 
-char* Block::data() const { return memory_.data() + kGuardBytes; }
+void* Block::data(lk_device device, int64_t offset) const {
+  if (device.type != LK_METAL) return memory_.data() + kGuardBytes + offset;
+  return &places_.emplace_back(lk_metal_memory{memory_.data(), kGuardBytes + offset});
+}
 
 void Block::erase() const {
   if (size_ > 0) memory_.write(kGuardBytes, Bytes(size_, kErased).data(), size_);
@@ -171,15 +174,15 @@ lk_view Operand::view_in(const Block& block) const {
   static constexpr int64_t kZeros[LK_MAX_RANK] = {};
   const Backing backing = backing_of(*this);
   const bool is_dense = Dims(strides) == contiguous_strides(Dims(shape));
-  return {
-      null_data || backing == Backing::kNull ? nullptr : block.data() + shift + reach_of(*this, -1),
-      dtype,
-      false_rank.value_or(shape.size()),
-      null_shape ? nullptr : shape.data(),
-      backing == Backing::kExpanded ? kZeros
-      : is_dense                    ? nullptr
-                                    : strides.data(),
-      device};
+  return {null_data || backing == Backing::kNull ? nullptr
+                                                 : block.data(device, shift + reach_of(*this, -1)),
+          dtype,
+          false_rank.value_or(shape.size()),
+          null_shape ? nullptr : shape.data(),
+          backing == Backing::kExpanded ? kZeros
+          : is_dense                    ? nullptr
+                                        : strides.data(),
+          device};
 }
 
 std::string Operand::describe() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
@@ -30,7 +31,8 @@ class Block {
   Block& operator=(const Block&) = delete;
   ~Block();
 
-  char* data() const;
+  // The `data` of a view on `device` that starts `offset` bytes into the contents.
+  void* data(lk_device device, int64_t offset) const;
   // Sets every byte to kErased.
   void erase() const;
   // Fails the test if a guard has changed.
@@ -41,6 +43,7 @@ class Block {
 
   int64_t size_;
   Memory memory_;
+  mutable std::deque<lk_metal_memory> places_;
 };
 
 // No library can tell that a possible view points at too little memory. So a view is either backed

@@ -7,8 +7,13 @@
 #include "rules/number.h"
 
 namespace logitkit::test {
+namespace {
 
-Allocator Backend::allocator() const { return open_backend(device())->allocator(); }
+DeviceType device_under_test = DeviceType::kCpu;
+
+}  // namespace
+
+Allocator Backend::allocator() const { return backend_of(device()).allocator(); }
 
 std::vector<Backend> all_backends(decltype(Backend::has_kernel) has_kernel) {
   std::vector<Backend> backends;
@@ -18,9 +23,14 @@ std::vector<Backend> all_backends(decltype(Backend::has_kernel) has_kernel) {
   }
   for (size_t number = 1; number < std::size(kDeviceTypes); ++number) {
     const auto type = static_cast<DeviceType>(number);
-    if (find_backend(type) != nullptr) {
+    if (type == DeviceType::kMetal ? launcher_of({type}) != nullptr
+                                   : find_backend(type) != nullptr) {
       backends.push_back({kDeviceTypes[number].name, type, has_kernel});
     }
+  }
+  if (launcher_of(kMetalWithoutKernels) != nullptr) {
+    backends.push_back(
+        {"metal_through_cpu", DeviceType::kMetal, has_kernel, kMetalWithoutKernels.index});
   }
   return backends;
 }
@@ -34,14 +44,35 @@ std::vector<Backend> one_backend_a_device(decltype(Backend::has_kernel) has_kern
 
 void BackendTest::SetUp() {
   const Backend& backend = GetParam();
+  device_under_test = backend.type;
   const auto device_names = find_backend(backend.type)->device_names;
   if (device_names != nullptr && device_names().empty()) {
     GTEST_SKIP() << "this machine has no " << backend << " device";
   }
   context_.emplace(backend.options());
+  // Kernels that fail their self-test would pass every case through the CPU.
+  ASSERT_FALSE(backend.device() == Device::metal() &&
+               info().metal_fallback.find("on metal:0,") != std::string::npos)
+      << info().metal_fallback;
   if (backend.has_kernel != nullptr && !backend.has_kernel(*runtime_of(*context_).backend)) {
     GTEST_SKIP() << backend << " lacks this suite's kernel";
   }
+}
+
+void BackendTest::TearDown() { device_under_test = DeviceType::kCpu; }
+
+bool tests_metal() { return device_under_test == DeviceType::kMetal; }
+
+DType usable(DType dtype) {
+  if (tests_metal() && dtype == DType::kFloat64) return DType::kFloat32;
+  return tests_metal() && dtype == DType::kComplex128 ? DType::kComplex64 : dtype;
+}
+
+const DType (&float_types())[4] {
+  using enum DType;
+  static constexpr DType kAll[] = {kFloat32, kFloat16, kBFloat16, kFloat64};
+  static constexpr DType kNarrow[] = {kFloat32, kFloat16, kBFloat16, kFloat32};
+  return tests_metal() ? kNarrow : kAll;
 }
 
 Tensor BackendTest::empty(const Dims& shape, DType dtype, const Placement& placement) {

@@ -1,5 +1,5 @@
 // One list of cases for every back end: each SIMD target of this processor, and each other device
-// of this build. For CUDA that is a GPU or the host stand-in.
+// of this build. For CUDA and Metal that is a GPU or a host stand-in.
 #pragma once
 
 #include <backend.h>
@@ -13,14 +13,13 @@
 #include <vector>
 
 #include "logitkit/logitkit.h"
+#include "support/metal.h"
 #include "support/tensor.h"
 
 namespace logitkit::test {
 
 inline constexpr double kInf = std::numeric_limits<double>::infinity();
 inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-inline constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16,
-                                        DType::kFloat64};
 inline constexpr DType kIdTypes[] = {DType::kInt8,  DType::kUInt8,  DType::kInt16, DType::kUInt16,
                                      DType::kInt32, DType::kUInt32, DType::kInt64, DType::kUInt64};
 
@@ -29,11 +28,14 @@ struct Backend {
   DeviceType type = DeviceType::kCpu;
   // Whether the back end has the kernel that the suite tests.
   bool (*has_kernel)(const logitkit::Backend&) = nullptr;
+  int index = 0;
 
   bool is_cpu() const { return type == DeviceType::kCpu; }
-  Device device() const { return {type, 0}; }
+  Device device() const { return {type, index}; }
   ContextOptions options() const {
-    return {.device = device(), .simd_target = is_cpu() ? name : ""};
+    return {.device = device(),
+            .simd_target = is_cpu() ? name : "",
+            .metal_launcher = launcher_of(device())};
   }
   // The one that a context has by default.
   Allocator allocator() const;
@@ -50,9 +52,11 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:
   // Skips, saying so, if the machine lacks the device or its back end lacks the suite's kernel.
   void SetUp() override;
+  void TearDown() override;
 
   Context& context() { return *context_; }
   static Device device() { return GetParam().device(); }
+  static bool on_gpu() { return !GetParam().is_cpu(); }
   static bool on_cuda() { return GetParam().type == DeviceType::kCuda; }
 
   static Tensor empty(const Dims& shape, DType dtype = DType::kFloat32,
@@ -65,6 +69,13 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
  private:
   std::optional<Context> context_;
 };
+
+// Whether the running test is a BackendTest on Metal.
+bool tests_metal();
+// `dtype`, or its single-precision kind if the running test is on Metal, which has no float64.
+DType usable(DType dtype);
+// The four float types, each made usable.
+const DType (&float_types())[4];
 
 // Runs every TEST_P of a BackendTest suite on every back end that has `kernel`, a member of
 // logitkit::Backend.

@@ -7,6 +7,7 @@
 #include "core/matrix.h"
 #include "core/overlap.h"
 #include "rules/number.h"
+#include "support/tensor.h"
 
 #if LOGITKIT_WITH_CUDA
 #include "backends/cuda/status.h"
@@ -32,46 +33,36 @@ void multiply_on_host(const Product& product) {
   }
 }
 
+void multiply_copies(const Product& product) {
+  logitkit::Backend& device = backend_of(product.out.device);
+  Product copy = product;
+  const auto download = [&](auto& m) {
+    const int64_t last = (m.shape[0] - 1) * m.strides[0] + (m.shape[1] - 1) * m.strides[1];
+    std::vector<char> bytes((last + 1) * dtype_size(m.dtype));
+    device.download(bytes.data(), memory_of(m), bytes.size(), product.stream);
+    m.data = bytes.data();
+    return bytes;
+  };
+  const std::vector<char> copies[] = {download(copy.a), download(copy.b), download(copy.out)};
+  multiply_on_host(copy);
+  device.upload(memory_of(product.out), copies[2].data(), copies[2].size(), product.stream);
+}
+
 #if __has_include("standin/runtime.h")
 
 constexpr bool kCapturable = true;
 
 void multiply_on_gpu(const Product& product) {
+  if (product.out.device.type != DeviceType::kCuda) return multiply_copies(product);
   const cudaLaunchConfig_t config{.stream = static_cast<cudaStream_t>(product.stream)};
   cuda::check_status(standin::launch(config, [product] { multiply_on_host(product); }), "multiply");
-}
-
-#elif LOGITKIT_WITH_CUDA
-
-constexpr bool kCapturable = false;
-
-void multiply_on_gpu(const Product& product) {
-  cuda::check_status(cudaDeviceSynchronize(), "wait");
-  const auto download = [](const ConstView& m) {
-    const int64_t last = (m.shape[0] - 1) * m.strides[0] + (m.shape[1] - 1) * m.strides[1];
-    std::vector<char> bytes((last + 1) * dtype_size(m.dtype));
-    cuda::check_status(cudaMemcpy(bytes.data(), m.data, bytes.size(), cudaMemcpyDeviceToHost),
-                       "download");
-    return bytes;
-  };
-  const std::vector<char> a = download(product.a);
-  const std::vector<char> b = download(product.b);
-  std::vector<char> out = download(product.out);
-  Product copy = product;
-  copy.a.data = a.data();
-  copy.b.data = b.data();
-  copy.out.data = out.data();
-  multiply_on_host(copy);
-  cuda::check_status(cudaMemcpy(product.out.data, out.data(), out.size(), cudaMemcpyHostToDevice),
-                     "upload");
-  cuda::check_status(cudaDeviceSynchronize(), "wait");
 }
 
 #else
 
 constexpr bool kCapturable = false;
 
-void multiply_on_gpu(const Product& /*product*/) { FAIL() << "this build has no CUDA"; }
+void multiply_on_gpu(const Product& product) { multiply_copies(product); }
 
 #endif
 
@@ -87,7 +78,7 @@ void PlainMatmul::multiply(const Product& product) {
   const ConstView out = product.out;
   for (const ConstView& operand : {product.a, product.b}) {
     ASSERT_TRUE(is_row_major(operand) || is_row_major(transposed(operand)));
-    ASSERT_FALSE(overlaps(operand, out, true));
+    ASSERT_FALSE(overlaps(operand, out, out.device.type != DeviceType::kMetal));
   }
   ASSERT_TRUE(is_row_major(out));
   ASSERT_EQ(product.a.dtype, product.b.dtype);

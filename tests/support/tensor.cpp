@@ -1,6 +1,5 @@
 #include "support/tensor.h"
 
-#include <backend.h>
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -13,6 +12,7 @@
 
 #include "core/layout.h"
 #include "rules/number.h"
+#include "support/metal.h"
 
 #if LOGITKIT_WITH_CUDA
 #include "backends/cuda/status.h"
@@ -58,16 +58,6 @@ size_t image_size(const std::vector<int64_t>& places, DType dtype) {
   return last + dtype_size(dtype) + kGuardBytes;
 }
 
-// It is opened once and never closed, so that it outlives every tensor.
-logitkit::Backend& backend_of(Device device) {
-  static std::mutex mutex;
-  static auto& opened = *new std::map<DeviceType, std::unique_ptr<logitkit::Backend>>;
-  const std::lock_guard lock(mutex);
-  auto& backend = opened[device.type];
-  if (!backend) backend = open_backend(device);
-  return *backend;
-}
-
 // Tests also queue work on CUDA streams of their own, which the null stream does not wait for.
 void wait_for([[maybe_unused]] Device device) {
 #if LOGITKIT_WITH_CUDA
@@ -76,6 +66,16 @@ void wait_for([[maybe_unused]] Device device) {
 }
 
 }  // namespace
+
+logitkit::Backend& backend_of(Device device) {
+  static std::mutex mutex;
+  static auto& opened =
+      *new std::map<std::pair<DeviceType, int>, std::unique_ptr<logitkit::Backend>>;
+  const std::lock_guard lock(mutex);
+  auto& backend = opened[{device.type, device.index}];
+  if (!backend) backend = open_backend({.device = device, .metal_launcher = launcher_of(device)});
+  return *backend;
+}
 
 Memory::Memory(Device device, size_t bytes) : device_(device), bytes_(bytes) {
   void* data = nullptr;

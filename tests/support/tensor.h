@@ -3,12 +3,17 @@
 // to.
 #pragma once
 
+#include <backend.h>
+
 #include <cstdint>
 #include <vector>
 
 #include "logitkit/tensor.h"
 
 namespace logitkit::test {
+
+// It is opened once and never closed, so that it outlives every tensor.
+logitkit::Backend& backend_of(Device device);
 
 // Raw memory on a device. From 1 GiB it is sparse where the device allows.
 class Memory {
@@ -18,7 +23,7 @@ class Memory {
   Memory& operator=(Memory&&) = delete;
   ~Memory();
 
-  char* data() const { return data_; }
+  char* data() const { return data_; }  // On Metal, the handle.
   // Both wait for the whole device first.
   void write(size_t offset, const void* from, size_t bytes) const;
   void read(size_t offset, void* to, size_t bytes) const;
@@ -58,7 +63,7 @@ class Tensor {
   int64_t size() const { return static_cast<int64_t>(places_.size()); }
 
   ConstView input() const { return view_; }
-  // The address of the first element.
+  // The address of the first element, on a device that has addresses.
   void* data() const { return memory_.data() + view_.offset; }
   View output() {
     is_output_ = true;

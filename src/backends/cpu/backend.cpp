@@ -77,7 +77,9 @@ class CpuBackend final : public Backend {
   FaultBlock fault_blocks_[kFaultBlocks]{};
 };
 
-std::unique_ptr<Backend> open(int /*index*/) { return std::make_unique<CpuBackend>(); }
+std::unique_ptr<Backend> open(const ContextOptions& /*options*/) {
+  return std::make_unique<CpuBackend>();
+}
 
 }  // namespace
 }  // namespace cpu

@@ -186,7 +186,8 @@ class CudaBackend final : public Backend {
 };
 
 // Throws DeviceError if there is no such GPU, or if this build has no code for it.
-std::unique_ptr<Backend> open(int index) {
+std::unique_ptr<Backend> open(const ContextOptions& options) {
+  const int index = options.device.index;
   const std::string name = text(Device::cuda(index));
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

@@ -21,6 +21,8 @@ lk_status use_context(lk_context* /*unused*/, const int* turn, const lk_context_
   if (status == LK_OK) status = lk_context_check(given(turn, 5, context));
   if (status == LK_OK) status = lk_context_workspace_bytes(given(turn, 6, context), bytes_out);
   if (status == LK_OK) status = lk_info(info);
+  const char* reason = nullptr;
+  if (status == LK_OK) status = lk_metal_fallback(given(turn, 7, &reason));
   lk_context_destroy(context);
   return status;
 }
@@ -28,19 +30,22 @@ lk_status use_context(lk_context* /*unused*/, const int* turn, const lk_context_
 void context(Trial& t) {
   lk_context_options& o = t.sized(lk_context_options_init);
   o.device = t.device();
-  t.may_spoil(o.device.type, o.device.index, o.num_threads);
+  o.metal_launcher = launcher_of({static_cast<DeviceType>(o.device.type), o.device.index});
+  // On Metal any index names a device, whose self-test would then decide for other tests too.
+  if (!tests_metal()) t.may_spoil(o.device.type, o.device.index);
+  t.may_spoil(o.num_threads);
   t.may_become<const char*>(o.simd_target, {"", "mmx"});
   t.may_become(o.allocate, {[](void*, size_t) -> void* { return nullptr; }});
   t.may_become(o.deallocate, {[](void*, void*) {}});
   t.calls(use_context,
-          {null_turn(t, 7), &o, 2, t.returns(t.keep<int32_t>(0)), t.returns(t.keep<size_t>(0)),
+          {null_turn(t, 8), &o, 2, t.returns(t.keep<int32_t>(0)), t.returns(t.keep<size_t>(0)),
            t.keep<const lk_build_info*>(nullptr), LK_CPU});
 }
 
 }  // namespace
 
 std::vector<COperator> context_recipes() {
-  return {{"context", context, {"Context", "context_", "info"}}};
+  return {{"context", context, {"Context", "context_", "info", "metal_fallback"}}};
 }
 
 }  // namespace logitkit::test

@@ -119,11 +119,16 @@ void token_logprobs_backward(Trial& t) {
 template <class Void, class CView>
 BasicView<Void> from_c(const CView& view) {
   const auto rank = static_cast<size_t>(view.rank);
-  return {view.data,
+  const lk_metal_memory memory =
+      view.device.type == LK_METAL
+          ? *static_cast<const lk_metal_memory*>(view.data)
+          : lk_metal_memory{const_cast<void*>(static_cast<const void*>(view.data))};
+  return {memory.buffer,
           static_cast<DType>(view.dtype),
           Dims(std::span(view.shape, rank)),
           Dims(std::span(view.strides, rank)),
-          {static_cast<DeviceType>(view.device.type), view.device.index}};
+          {static_cast<DeviceType>(view.device.type), view.device.index},
+          memory.offset};
 }
 
 void lend_products(Trial& t, lk_linear_options& o) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "stress/trial.h"
+#include "support/backend.h"
 
 namespace logitkit::test {
 
@@ -32,18 +33,21 @@ inline Sizes joined(Sizes front, const Sizes& back) {
 
 inline Sizes rows_of(const Sizes& shape) { return {shape.begin(), shape.end() - 1}; }
 
+inline lk_dtype usable(int64_t dtype) {
+  return static_cast<lk_dtype>(usable(static_cast<DType>(dtype)));
+}
+
 inline lk_dtype float_type(Trial& t) {
-  return t.random().pick({LK_FLOAT16, LK_BFLOAT16, LK_FLOAT32, LK_FLOAT64});
+  return usable(t.random().pick({LK_FLOAT16, LK_BFLOAT16, LK_FLOAT32, LK_FLOAT64}));
 }
 
 inline lk_dtype real_type(lk_dtype dtype) { return dtype == LK_FLOAT64 ? LK_FLOAT64 : LK_FLOAT32; }
 
-inline lk_dtype any_type(Trial& t) {
-  return static_cast<lk_dtype>(t.random().below(LK_FLOAT8 + 1));
-}
+inline lk_dtype any_type(Trial& t) { return usable(t.random().below(LK_FLOAT8 + 1)); }
 
 inline lk_dtype gradient_type(Trial& t) {
-  return t.random().chance(0.2) ? t.random().pick({LK_COMPLEX64, LK_COMPLEX128}) : float_type(t);
+  return t.random().chance(0.2) ? usable(t.random().pick({LK_COMPLEX64, LK_COMPLEX128}))
+                                : float_type(t);
 }
 
 // Without uint8, which some operators refuse. Spoilers bring it in.

@@ -61,9 +61,7 @@ void normalize_backward(Trial& t) {
 
 void compare(Trial& t) {
   const Sizes shape = t.shape(0, LK_MAX_RANK);
-  const auto side = [&] {
-    return values(t, static_cast<lk_dtype>(t.random().below(LK_FLOAT64 + 1)), shape);
-  };
+  const auto side = [&] { return values(t, usable(t.random().below(LK_FLOAT64 + 1)), shape); };
   lk_compare_options& o = t.sized(lk_compare_options_init);
   o.equal_nan = t.maybe();
   if (t.maybe()) {
