@@ -141,7 +141,7 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
         )
 
     def is_native(dtype: torch.dtype) -> bool:
-        return dtype == torch.float32 or torch_head.matmul_for(device == "cuda", dtype).half_to_half
+        return dtype == torch.float32 or torch_head.matmul_for(device, dtype).half_to_half
 
     for dtype in [torch.bfloat16] if device == "cuda" else _NAMES:
         add_row(shape, dtype, with_peers=is_native(dtype))

@@ -31,7 +31,8 @@ def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
 
 
 def is_autocasting(tensor: "torch.Tensor") -> bool:
-    return bool(sys.modules["torch"].is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"))
+    kind = "cuda" if tensor.is_cuda else "mps" if tensor.is_mps else "cpu"
+    return bool(sys.modules["torch"].is_autocast_enabled(kind))
 
 
 def as_array(op: str, name: str, value: object) -> NumpyArray:

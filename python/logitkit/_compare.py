@@ -85,6 +85,7 @@ def compare(
     if not isinstance(rule, str) or rule not in RULES:
         why = f'is {rule!r}, but must be "close" or "cann".'
         raise _errors.refusal(_errors.ValueError, op, "rule", rule, why)
+    actual, golden = _off_metal(actual, golden), _off_metal(golden, actual)
     like = actual if _arrays.is_tensor(actual) else golden
     fields = _COMPARE.run(
         atol=None if atol is None else _options.number(op, "atol", atol),
@@ -96,6 +97,13 @@ def compare(
     )
     assert isinstance(fields, dict)
     return Comparison(**fields)
+
+
+def _off_metal(value: ArrayLike, other: object) -> ArrayLike:
+    """Beside an array, a tensor on Metal goes to the CPU. Metal would round a float64 array."""
+    if _arrays.is_tensor(value) and value.is_mps and not _arrays.is_tensor(other):
+        return value.detach().cpu()
+    return value
 
 
 def _side(name: str, value: ArrayLike, like: object) -> object:

@@ -31,8 +31,7 @@ PARAMETERS = {
 # NumPy cannot add a product to an array, so it goes through a temporary of this many columns.
 _ADDED_COLUMNS = 2048
 # The defaults of workspace_bytes.
-_CPU_BUDGET = 128 << 20
-_GPU_BUDGET = 1 << 30
+_BUDGETS = {"cpu": 128 << 20, "mps": 256 << 20, "cuda": 1 << 30}
 
 
 class Matmul(NamedTuple):
@@ -51,14 +50,14 @@ def budget(op: str, workspace_bytes: object) -> int | None:
 
 
 def fits_one_chunk(
-    tokens: int, hidden: int, logits_row_bytes: int, workspace_bytes: int | None, on_cuda: bool
+    tokens: int, hidden: int, logits_row_bytes: int, workspace_bytes: int | None, device: str
 ) -> bool:
     """Whether a half-precision head is sure to take all its tokens in one chunk.
 
     This follows most_rows in src/ops/linear_chunks.cpp, which rounds down to a multiple of 32
     tokens and leaves an eighth of the workspace to scratch. A wrong answer would only cost memory.
     """
-    budget = workspace_bytes or (_GPU_BUDGET if on_cuda else _CPU_BUDGET)
+    budget = workspace_bytes or _BUDGETS[device]
     return (tokens + 32) * (logits_row_bytes + 6 * hidden + 256) <= budget // 8 * 7
 
 

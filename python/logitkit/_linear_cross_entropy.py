@@ -107,7 +107,7 @@ def linear_cross_entropy(
         return_stats: Whether to return (loss, TokenStats).
         out_dtype: The loss's dtype. By default that of the logits, or float32 under autocast.
         workspace_bytes: The memory to stay within, beside the gradients and their float32 sums. By
-            default 128 MiB on the CPU and 1 GiB on a GPU.
+            default 128 MiB on the CPU, 256 MiB on Metal and 1 GiB on CUDA.
 
     The other keywords, and the errors, are those of `cross_entropy`.
     """

@@ -17,6 +17,8 @@ class Info:
     num_threads: int
     built_with_cuda: bool
     cuda_devices: tuple[str, ...]
+    metal_fallback: str = ""
+    """Why calls on "mps" compute through the CPU, if its kernels failed their self-test."""
 
 
 def info() -> Info:

@@ -33,7 +33,7 @@ def logsumexp(input: Array, dim: int = -1, keepdim: bool = False) -> Array:
 
 def _autocast(input: "Tensor", **_: object) -> Arguments:
     """PyTorch's autocast runs these in float32 on a GPU, and leaves them alone on a CPU."""
-    widens = input.is_cuda and input.is_floating_point() and input.itemsize == 2
+    widens = not input.is_cpu and input.is_floating_point() and input.itemsize == 2
     return {"input": input.float()} if widens and _arrays.is_autocasting(input) else {}
 
 

@@ -12,6 +12,7 @@
 #include "core/dtype.h"
 #include "core/text.h"
 #include "logitkit/error.h"
+#include "metal.h"
 
 namespace logitkit::python {
 namespace {
@@ -145,10 +146,12 @@ View read_tensor(const Source& source) {
                                            : contiguous_strides(view.shape);
   if (tensor.device.device_type == nb::device::cuda::value) {
     view.device = Device::cuda(tensor.device.device_id);
+  } else if (tensor.device.device_type == nb::device::metal::value || cpu_stands_in_for_metal) {
+    locate_on_metal(source.object, view);
   } else if (tensor.device.device_type != nb::device::cpu::value &&
              tensor.device.device_type != nb::device::cuda_host::value) {
     const std::string device = source.attribute("device");
-    source.fail(device, text(" is on ", device, ", but logitkit serves cpu and cuda."));
+    source.fail(device, text(" is on ", device, ", but logitkit serves cpu, cuda and mps."));
   }
   return view;
 }

@@ -8,6 +8,7 @@
 
 #include "core/dtype.h"
 #include "interpreter_exit.h"
+#include "metal.h"
 #include "torch.h"
 
 namespace logitkit::python {
@@ -31,6 +32,7 @@ nb::object borrowed(const ConstView& view) {
 }
 
 nb::object borrowed_tensor(const ConstView& view) {
+  if (view.device.type == DeviceType::kMetal) return metal_tensor(view);
   const StableTensor stable = StableTensor::wrap(view);
   return stable ? stable.to_python() : borrowed<nb::pytorch>(view);
 }

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <list>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "arrays.h"
 #include "core/runtime.h"
 #include "interpreter_exit.h"
+#include "metal.h"
 #include "module.h"
 #include "torch.h"
 
@@ -28,6 +30,8 @@ struct ThreadContexts {
   int default_threads = 1;
   // Never destroyed, because a captured graph may outlive the thread and points at their status.
   std::map<int, std::list<Context>*> cuda;
+  // Never destroyed, because that would need the GIL while the thread ends.
+  std::list<Context>* metal = nullptr;
 };
 
 template <class MakeOptions>
@@ -96,6 +100,23 @@ Context& cuda_context(Device device) {
   return context;
 }
 
+// What runs on the CPU takes torch's threads, since a pool of the context's own would never end.
+Context& metal_context() {
+  std::list<Context>*& contexts = thread_contexts().metal;
+  if (contexts == nullptr) contexts = new std::list<Context>;
+  const size_t known = contexts->size();
+  Context& context = idle_context(*contexts, [] {
+    ParallelFor threads = torch_parallel_for();
+    return ContextOptions{.device = Device::metal(),
+                          .num_threads = threads ? torch_thread_count() : 1,
+                          .parallel_for = std::move(threads),
+                          .metal_launcher = &torch_launcher()};
+  });
+  raise_interrupt_of_launcher();
+  if (contexts->size() > known) warn_once_of_a_fallback();
+  return context;
+}
+
 // Clears the deferred error of each of this thread's contexts, and raises the first.
 void check_contexts() {
   ThreadContexts& contexts = thread_contexts();
@@ -108,6 +129,7 @@ void check_contexts() {
     }
   };
   for (Context& context : contexts.cpu) check(context);
+  if (contexts.metal != nullptr) std::ranges::for_each(*contexts.metal, check);
   for (const auto& [index, of_device] : contexts.cuda) {
     for (Context& context : *of_device) {
       // Calls and graphs may have run on any of the device's streams.
@@ -128,6 +150,7 @@ nb::dict describe_build() {
   fields["num_threads"] = chosen_threads > 0 ? chosen_threads : facts.num_threads;
   fields["built_with_cuda"] = facts.built_with_cuda;
   fields["cuda_devices"] = nb::tuple(nb::cast(facts.cuda_devices));
+  fields["metal_fallback"] = facts.metal_fallback;
   return fields;
 }
 
@@ -145,8 +168,9 @@ const Bindings kBindings([](nb::module_& module) {
 }  // namespace
 
 Context& prepare_context(Device device, bool from_torch) {
-  Context& context =
-      device.type == DeviceType::kCuda ? cuda_context(device) : cpu_context(from_torch);
+  Context& context = device.type == DeviceType::kCpu    ? cpu_context(from_torch)
+                     : device.type == DeviceType::kCuda ? cuda_context(device)
+                                                        : metal_context();
   context.set_deferred_checks(deferred_checks);
   return context;
 }

@@ -1,6 +1,7 @@
 #include "ops/linear_cross_entropy.h"
 
 #include "callbacks.h"
+#include "core/device_types.h"
 #include "interpreter_exit.h"
 #include "losses.h"
 #include "torch.h"
@@ -25,7 +26,8 @@ nb::object prepare_matmul(Invocation& call) {
     }
   }
   const ConstView& input = call.input("input");
-  return call_python(torch_head().attr("matmul_for"), input.device != Device{},
+  return call_python(torch_head().attr("matmul_for"),
+                     kDeviceTypes[static_cast<int>(input.device.type)].name,
                      loaded_torch()->dtypes[static_cast<int>(input.dtype)]);
 }
 

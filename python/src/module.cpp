@@ -11,6 +11,7 @@
 
 #include "interpreter_exit.h"
 #include "logitkit/error.h"
+#include "metal.h"
 
 namespace logitkit::python {
 namespace {
@@ -33,6 +34,7 @@ void raise_as(const char* class_name, const Error& error) {
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   // When Python ends a thread, the unwinding also arrives here, without an exception.
   sleep_if_python_is_exiting();
+  raise_interrupt_of_launcher();
   try {
     std::rethrow_exception(thrown);
   } catch (const IndexError& error) {

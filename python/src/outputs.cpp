@@ -63,8 +63,9 @@ nb::object new_numpy_array(View& view, nb::handle like, bool has_its_dtype) {
 nb::object new_tensor(View& view, nb::handle like, bool has_its_dtype, bool is_gradient) {
   const int64_t count = view.device == Device{} ? checked_element_count(view.shape).value_or(0) : 0;
   const bool is_kept = is_gradient && count >= kSmallestKeptBytes / dtype_size(view.dtype);
+  const bool needs_python = is_kept || view.device.type == DeviceType::kMetal;
   nb::object tensor;
-  if (const StableTensor stable = is_kept ? StableTensor() : StableTensor::allocate(view)) {
+  if (const StableTensor stable = needs_python ? StableTensor() : StableTensor::allocate(view)) {
     view.data = stable.data();
     tensor = stable.to_python();
   } else {

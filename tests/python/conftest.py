@@ -10,10 +10,11 @@ import logitkit as lk
 
 
 def pytest_collection_modifyitems(config, items):
-    """Large tests run only if -m names them. A default -m would be lost to any other choice."""
-    if "large" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("large")])
-        items[:] = [item for item in items if not item.get_closest_marker("large")]
+    """These tests run only if -m names them. A default -m would be lost to any other choice."""
+    for marker in "large", "metal":
+        if marker not in config.option.markexpr:
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_runtest_setup(item):

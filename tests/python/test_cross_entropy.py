@@ -144,7 +144,7 @@ def test_a_bad_argument_is_named(kind, keywords, error, words):
 
 
 def test_unfit_tensors_and_outputs_are_named():
-    with pytest.raises(lk.ValueError, match="input is on meta, but logitkit serves cpu and cuda"):
+    with pytest.raises(lk.ValueError, match="input is on meta, but logitkit serves cpu, cuda and"):
         lk.cross_entropy(torch.zeros(1, 2, device="meta"), [0])
     with pytest.raises(lk.ValueError, match="target is on meta"):
         lk.cross_entropy(np.zeros((1, 2)), torch.zeros(1, dtype=torch.int64, device="meta"))

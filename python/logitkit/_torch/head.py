@@ -103,7 +103,11 @@ def _needs_no_weight_sum(head: Operands) -> bool:
     # Float32 logits come with a half-precision copy of their gradient.
     row_bytes = weight.shape[0] * (6 if head.logits_dtype == torch.float32 else 2)
     fits = _head.fits_one_chunk(
-        math.prod(input.shape[:-1]), weight.shape[1], row_bytes, head.workspace_bytes, input.is_cuda
+        math.prod(input.shape[:-1]),
+        weight.shape[1],
+        row_bytes,
+        head.workspace_bytes,
+        input.device.type,
     )
     if not torch.compiler.is_compiling():
         return bool(fits)
@@ -122,7 +126,7 @@ def autocast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     """`grad * factor` in the dtype of `like`. It may overwrite `grad`."""
     direct = tensors.may_change_in_place(grad, factor)
-    if factor is not None and grad.itemsize == 2 and (grad.is_cuda or not direct):
+    if factor is not None and grad.itemsize == 2 and not (grad.is_cpu and direct):
         # A GPU would round a factor that has no axes to half precision before it multiplies.
         factor = factor.reshape(1)
     if not direct:
@@ -130,7 +134,7 @@ def rounded(grad: Tensor, like: Tensor, factor: Tensor | None = None) -> Tensor:
     out = grad if grad.dtype == like.dtype else grad.new_empty(grad.shape, dtype=like.dtype)
     if out is not grad and out.is_cpu:
         _native.advise_huge_pages(out.data_ptr(), out.nbytes)
-    if factor is not None and grad.is_cuda:
+    if factor is not None and not grad.is_cpu:
         return torch.mul(grad, factor, out=out)
     if factor is not None and factor.item() != 1:
         forks.call(Tensor.mul_, grad, factor)
@@ -149,7 +153,10 @@ def checking_as_forward(deferred: bool) -> contextlib.AbstractContextManager[Non
 
 
 @functools.cache
-def matmul_for(on_cuda: bool, dtype: torch.dtype) -> _head.Matmul:
+def matmul_for(device_type: str, dtype: torch.dtype) -> _head.Matmul:
+    if device_type == "metal":
+        return _head.Matmul(_multiply_on_metal, True, True, False)
+    on_cuda = device_type == "cuda"
     multiply = functools.partial(forks.call, _multiply)
     return _head.Matmul(multiply, True, on_cuda or _processor_multiplies(dtype), on_cuda)
 
@@ -171,3 +178,12 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
         torch.addmm(out, a, b, **wider, out=out)
     else:
         torch.mm(a, b, **wider, out=out)
+
+
+def _multiply_on_metal(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    """Before macOS 15, torch's matmul loses a result that is strided or starts at an offset."""
+    is_whole = out.is_contiguous() and out.storage_offset() == 0
+    dense = out if is_whole else out.clone(memory_format=torch.contiguous_format)
+    _multiply(a, b, dense, accumulate)
+    if dense is not out:
+        out.copy_(dense)

@@ -46,8 +46,8 @@ def aligned(tensor: Tensor) -> Tensor:
 def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     """`tensor`, if it is dense memory on a device that we serve."""
     _masked.refuse(op, name, tensor)
-    if not (tensor.is_cpu or tensor.is_cuda):
-        why = f"is on {tensor.device}, but logitkit serves cpu and cuda. Move it to one of them."
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_mps):
+        why = f"is on {tensor.device}, but logitkit serves cpu, cuda and mps. Move it to one."
         raise _errors.refusal(_errors.ValueError, op, name, str(tensor.device), why)
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
@@ -68,20 +68,20 @@ def as_tensor(
     """A tensor stays on its device. Anything else goes through `convert` to that of `like`."""
     if isinstance(value, Tensor):
         return checked(op, name, value)
+    widest = torch.float32 if like.is_mps else torch.float64
     if is_compiling():
         _masked.refuse(op, name, value)
         holds_floats = convert is _arrays.as_floats and isinstance(value, (list, tuple))
         if holds_floats and floats.is_changing(value):
-            return floats.as_tensor(value).to(like.device)
-        return torch.as_tensor(
-            value, dtype=torch.float64 if holds_floats else None, device=like.device
-        )
+            return floats.as_tensor(value).to(like.device, widest)
+        return torch.as_tensor(value, dtype=widest if holds_floats else None, device=like.device)
     array = np.asarray(convert(op, name, value))
     try:
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16).to(like.device)
         # NumPy has two types for some integers, and torch knows only the one that `str` names.
-        return torch.from_numpy(array.copy().view(array.dtype.str)).to(like.device)
+        tensor = torch.from_numpy(array.copy().view(array.dtype.str))
+        return tensor.to(like.device, widest if tensor.dtype == torch.float64 else tensor.dtype)
     except TypeError:
         why = f"has the dtype {array.dtype}, which logitkit does not read."
         raise _errors.refusal(_errors.TypeError, op, name, str(array.dtype), why) from None
