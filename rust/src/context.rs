@@ -61,18 +61,22 @@ pub struct Info {
     pub simd_target: String,
     /// The threads that a new context uses.
     pub num_threads: usize,
+    /// Why calls on a Metal device compute through the CPU, if its kernels failed their self-test.
+    pub metal_fallback: Option<String>,
 }
 
 /// Fails if the environment variable `LOGITKIT_SIMD` names no target of this processor.
 pub fn info() -> Result<Info> {
-    let mut info = ptr::null();
+    let (mut info, mut reason) = (ptr::null(), ptr::null());
     // SAFETY: after a success the description lasts until this thread asks again.
     unsafe {
         check(ffi::lk_info(&mut info))?;
+        check(ffi::lk_metal_fallback(&mut reason))?;
         Ok(Info {
             version: owned((*info).version),
             simd_target: owned((*info).simd_target),
             num_threads: (*info).num_threads as usize,
+            metal_fallback: Some(owned(reason)).filter(|reason| !reason.is_empty()),
         })
     }
 }

@@ -42,6 +42,7 @@ pub const FLOAT8: i32 = 15;
 
 pub const CPU: i32 = 0;
 pub const CUDA: i32 = 1;
+pub const METAL: i32 = 2;
 
 pub const REDUCTION_NONE: i32 = 0;
 pub const REDUCTION_MEAN: i32 = 1;
@@ -68,6 +69,13 @@ pub type Task = unsafe extern "C" fn(*mut c_void, i32);
 pub type ParallelFor = unsafe extern "C" fn(*mut c_void, i32, Task, *mut c_void);
 pub type Supports = unsafe extern "C" fn(*mut c_void, i32, i32) -> bool;
 pub type Multiply = unsafe extern "C" fn(*mut c_void, &Product) -> i32;
+pub type Allocate = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_void;
+pub type Deallocate = unsafe extern "C" fn(*mut c_void, *mut c_void);
+pub type Compile = unsafe extern "C" fn(*mut c_void, *const c_char) -> Failure;
+pub type Launch = unsafe extern "C" fn(*mut c_void, &MetalDispatch) -> Failure;
+pub type Upload = unsafe extern "C" fn(*mut c_void, MetalMemory, *const c_void, usize) -> Failure;
+pub type Download = unsafe extern "C" fn(*mut c_void, *mut c_void, MetalMemory, usize) -> Failure;
+pub type Failure = *const c_char;
 
 /// Maps `None` to `NO_DIM`. A caller's own `NO_DIM` becomes the next number, so that it is refused
 /// as out of range.
@@ -116,6 +124,36 @@ pub struct View<'a, Data> {
 
 pub type In<'a> = View<'a, *const c_void>;
 pub type Out<'a> = View<'a, *mut c_void>;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MetalMemory {
+    pub buffer: *mut c_void,
+    pub offset: i64,
+}
+
+#[repr(C)]
+pub struct MetalDispatch {
+    pub kernel: *const c_char,
+    pub buffers: *const *mut c_void,
+    pub buffer_count: i32,
+    pub written: u32,
+    pub arguments: *const c_void,
+    pub argument_bytes: usize,
+    pub groups: i32,
+    pub group_threads: i32,
+}
+
+#[repr(C)]
+pub struct MetalLauncher {
+    pub user_data: *mut c_void,
+    pub compile: Compile,
+    pub launch: Launch,
+    pub allocate: Allocate,
+    pub deallocate: Deallocate,
+    pub upload: Upload,
+    pub download: Download,
+}
 
 #[repr(C)]
 pub struct OutputAllocator {
@@ -192,18 +230,18 @@ macro_rules! sized {
     };
 }
 
-sized!(
-    lk_context_options_init,
-    ContextOptions {
-        device: Device,
-        num_threads: i32,
-        deferred_checks: bool,
-        stream: *mut c_void,
-        simd_target: *const c_char,
-        user_data: *mut c_void,
-        parallel_for: Option<ParallelFor>,
-    }
-);
+sized!(lk_context_options_init, ContextOptions<'a> {
+    device: Device,
+    num_threads: i32,
+    deferred_checks: bool,
+    stream: *mut c_void,
+    simd_target: *const c_char,
+    user_data: *mut c_void,
+    parallel_for: Option<ParallelFor>,
+    allocate: Option<Allocate>,
+    deallocate: Option<Deallocate>,
+    metal_launcher: Option<&'a MetalLauncher>,
+});
 
 sized!(lk_cross_entropy_options_init, CrossEntropyOptions<'a> {
     weight: Option<&'a In<'a>>,
@@ -350,6 +388,7 @@ pub struct TokenStats<'a> {
 extern "C" {
     pub fn lk_last_error() -> *const Error;
     pub fn lk_info(info: &mut *const Info) -> Status;
+    pub fn lk_metal_fallback(reason: &mut *const c_char) -> Status;
     pub fn lk_context_create(context: &mut Context, options: &ContextOptions) -> Status;
     pub fn lk_context_destroy(context: Context);
     pub fn lk_context_num_threads(context: Context, num_threads: &mut i32) -> Status;

@@ -23,7 +23,7 @@ C_TYPES = {
     **{"f32": "float", "f64": "double", "usize": "size_t", "bool": "bool", "": "void"},
     **{"c_char": "char", "c_void": "void", "Status": "int32_t", "[i64; MAX_RANK]": "int64_t[8]"},
     **{"Context": "lk_context*", "Sampler": "lk_sampler*", "Info": "lk_build_info"},
-    **{"In": "lk_const_view", "Out": "lk_view"},
+    **{"In": "lk_const_view", "Out": "lk_view", "Failure": "const char*"},
     **{"Scalar<i64>": "lk_integer", "Scalar<u64>": "lk_unsigned"},
 }
 CALLBACKS = dict(re.findall(r"^pub type (\w+) = (unsafe extern .*);", PLAIN, re.M))

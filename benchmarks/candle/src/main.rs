@@ -7,6 +7,7 @@
 mod sampling;
 
 use std::hint::black_box;
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use candle_core::{CpuStorage, CustomOp1, D, DType, Device, Layout, Module, Shape, Var};
@@ -18,6 +19,9 @@ const CLASSES: usize = 49152;
 const HIDDEN: usize = 576;
 /// A sample is at least this long, so that the clock and the loop do not show.
 const SHORTEST_SAMPLE_SECONDS: f64 = 0.01;
+
+/// The CPU, or with the `metal` feature the GPU.
+static DEVICE: LazyLock<Device> = LazyLock::new(|| Device::metal_if_available(0).expect("a GPU"));
 
 type Job = Box<dyn FnMut() -> Result<Tensor>>;
 /// Checks the contenders' results, and returns their jobs.
@@ -67,15 +71,20 @@ const ROWS: &[(&str, Row)] = &[
 ];
 
 fn logits(shape: impl Into<Shape>) -> Result<Tensor> {
-    Tensor::randn(0f32, 3., shape, &Device::Cpu)
+    Tensor::randn(0f32, 3., shape, &DEVICE)
 }
 
 fn labels() -> Result<Tensor> {
-    Tensor::rand(0f32, (CLASSES - 1) as f32, TOKENS, &Device::Cpu)?.to_dtype(DType::U32)
+    Tensor::rand(0f32, (CLASSES - 1) as f32, TOKENS, &DEVICE)?.to_dtype(DType::U32)
+}
+
+fn on_cpu(tensor: &Tensor) -> Result<Tensor> {
+    tensor.to_device(&Device::Cpu)
 }
 
 /// `tolerance` is relative to the largest expected value.
 fn check(actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<()> {
+    let (actual, expected) = (on_cpu(actual)?, on_cpu(expected)?);
     let largest = expected
         .to_dtype(DType::F64)?
         .abs()?
@@ -86,7 +95,7 @@ fn check(actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<()> {
         rtol: Some(0.0),
         ..Default::default()
     };
-    let found = lk::compare_with(actual, expected, &options)?;
+    let found = lk::compare_with(&actual, &expected, &options)?;
     if !found.passed {
         bail!("logitkit's result is wrong: {found:?}");
     }
@@ -133,8 +142,8 @@ const LOSSES: [Loss; 2] = [lk::loss::cross_entropy, candle_nn::loss::cross_entro
 
 fn loss_with_backward(dtype: DType) -> Result<Vec<Job>> {
     let (logits, labels) = (logits((TOKENS, CLASSES))?.to_dtype(dtype)?, labels()?);
-    let wide = Var::from_tensor(&logits.to_dtype(DType::F64)?)?;
-    let expected = gradient(&LOSSES[1](&wide, &labels)?, &wide)?;
+    let wide = Var::from_tensor(&on_cpu(&logits)?.to_dtype(DType::F64)?)?;
+    let expected = gradient(&LOSSES[1](&wide, &on_cpu(&labels)?)?, &wide)?;
     let logits = Var::from_tensor(&logits)?;
     let bind = |loss: Loss| {
         let (logits, labels) = (logits.clone(), labels.clone());
@@ -146,7 +155,11 @@ fn loss_with_backward(dtype: DType) -> Result<Vec<Job>> {
         &expected,
         if dtype == DType::F32 { 1e-5 } else { 4e-3 },
     )?;
-    Ok(jobs.into())
+    // `Floor` runs on the CPU alone.
+    Ok(jobs
+        .into_iter()
+        .take(if DEVICE.is_cpu() { 3 } else { 2 })
+        .collect())
 }
 
 fn loss() -> Result<Vec<Job>> {
@@ -157,9 +170,9 @@ fn loss() -> Result<Vec<Job>> {
 type Head = fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>;
 
 fn head_with_backward() -> Result<Vec<Job>> {
-    let hidden = Var::randn(0f32, 1., (TOKENS, HIDDEN), &Device::Cpu)?;
+    let hidden = Var::randn(0f32, 1., (TOKENS, HIDDEN), &DEVICE)?;
     let (weight, labels) = (
-        Var::randn(0f32, 0.1, (CLASSES, HIDDEN), &Device::Cpu)?,
+        Var::randn(0f32, 0.1, (CLASSES, HIDDEN), &DEVICE)?,
         labels()?,
     );
     let heads: [Head; 2] = [lk::linear_cross_entropy, |hidden, weight, labels| {
@@ -189,10 +202,12 @@ fn along_rows(ours: Unary, theirs: Unary) -> Result<Vec<Job>> {
 }
 
 fn seconds(job: &mut Job, calls: u32) -> Result<f64> {
+    DEVICE.synchronize()?;
     let start = Instant::now();
     for _ in 0..calls {
         black_box(job()?);
     }
+    DEVICE.synchronize()?;
     Ok(start.elapsed().as_secs_f64() / f64::from(calls))
 }
 

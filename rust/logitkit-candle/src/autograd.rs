@@ -6,18 +6,14 @@
 
 use std::sync::Mutex;
 
-use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, CudaStorage, MetalStorage, Storage};
-use candle_core::{CustomOp1, CustomOp2, CustomOp3, DType, Device, Layout, Result, Shape, Tensor};
+use candle_core::{CustomOp1, CustomOp2, CustomOp3, DType, Layout, Result, Shape, Tensor};
 
 /// A result that is not a tensor yet.
 pub(crate) struct Computed {
-    /// On the device that ran the kernel.
     pub storage: Storage,
     pub shape: Shape,
-    /// The device of the call's arguments.
-    pub device: Device,
 }
 
 /// The gradient of each input. candle panics if one is missing for an input that it tracks.
@@ -25,24 +21,18 @@ pub(crate) type Gradients = [Option<Tensor>; 3];
 
 impl Computed {
     /// A tensor through which no gradient flows.
-    pub fn constant(self) -> Result<Tensor> {
-        let (storage, shape) = self.on_its_device()?;
-        Ok(Tensor::from_storage(
-            storage,
-            shape,
-            BackpropOp::none(),
-            false,
-        ))
+    pub fn constant(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
     }
 
     /// Turns the library's int64 indices into candle's U32.
     pub fn indices(self) -> Result<Tensor> {
-        // A GPU can neither copy nor convert an empty tensor.
-        if self.shape.elem_count() == 0 {
-            return Tensor::zeros(self.shape, DType::U32, &self.device);
+        let wide = self.constant();
+        match wide.elem_count() {
+            // A GPU cannot convert an empty tensor.
+            0 => Tensor::zeros(wide.shape(), DType::U32, wide.device()),
+            _ => wide.to_dtype(DType::U32),
         }
-        let wide = Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false);
-        wide.to_dtype(DType::U32)?.to_device(&self.device)
     }
 
     /// A function of one input. `backward(input, upstream)` returns that input's gradient.
@@ -65,11 +55,11 @@ impl Computed {
         backward: impl Fn(&[&Tensor], &Tensor) -> Result<Gradients> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         if !inputs.iter().any(|input| input.track_op()) {
-            return self.constant();
+            return Ok(self.constant());
         }
         let node = Node {
             op,
-            result: Mutex::new(Some(self.on_its_device()?)),
+            result: Mutex::new(Some((self.storage, self.shape))),
             backward: Box::new(backward),
         };
         match *inputs {
@@ -78,19 +68,6 @@ impl Computed {
             [first, second, third] => first.apply_op3(second, third, node),
             _ => unreachable!("{op} has {} inputs", inputs.len()),
         }
-    }
-
-    fn on_its_device(self) -> Result<(Storage, Shape)> {
-        let storage = match (self.storage, self.device) {
-            (Storage::Cpu(host), Device::Metal(gpu)) if self.shape.elem_count() == 0 => {
-                Storage::Metal(gpu.zeros_impl(&self.shape, host.dtype())?)
-            }
-            (Storage::Cpu(host), Device::Metal(gpu)) => {
-                Storage::Metal(gpu.storage_from_cpu_storage(&host)?)
-            }
-            (storage, _) => storage,
-        };
-        Ok((storage, self.shape))
     }
 }
 

@@ -31,14 +31,6 @@ impl Call {
         &self.device
     }
 
-    /// The library has no Metal kernels, so Metal's tensors are copied to the CPU and back.
-    pub fn kernel_device(&self) -> &Device {
-        match &self.device {
-            Device::Metal(_) => &Device::Cpu,
-            device => device,
-        }
-    }
-
     pub fn input<'a>(&self, name: &str, tensor: &'a Tensor) -> Result<Input<'a>> {
         self.check_device(name, tensor)?;
         Input::new(self, name, tensor)
@@ -84,7 +76,7 @@ impl Call {
     /// Use it through `run!`. An error names the function that the user called, whichever of the
     /// library's variants serves it.
     pub fn run(&self, operator: impl FnOnce(raw::Context) -> raw::Status) -> Result<()> {
-        with_context(self.kernel_device(), operator).map_err(|e| renamed(e, self.op, None))?;
+        with_context(&self.device, operator).map_err(|e| renamed(e, self.op, None))?;
         self.has_succeeded.set(true);
         Ok(())
     }

@@ -11,7 +11,8 @@ use crate::error::wrapped;
 
 struct Context {
     raw: raw::Context,
-    device: Device,
+    /// It is boxed because a Metal launcher keeps its address.
+    device: Box<Device>,
 }
 
 thread_local! {
@@ -27,6 +28,10 @@ pub(crate) fn with_context(
 ) -> Result<()> {
     let idle = IDLE.try_with(|idle| {
         let mut idle = idle.borrow_mut();
+        // A context keeps its Metal device's pool of buffers alive, so only one device's are kept.
+        idle.retain(|it| {
+            !(it.device.is_metal() && device.is_metal()) || it.device.same_device(device)
+        });
         let place = idle.iter().rposition(|it| it.device.same_device(device))?;
         Some(idle.remove(place))
     });
@@ -45,36 +50,44 @@ pub(crate) fn with_context(
 pub(crate) fn raw_device(device: &Device) -> raw::Device {
     let (r#type, index) = match device.location() {
         candle_core::DeviceLocation::Cuda { gpu_id } => (raw::CUDA, gpu_id as i32),
-        _ => (raw::CPU, 0),
+        // candle's number is a registry id. A Mac with Apple silicon has one GPU.
+        candle_core::DeviceLocation::Metal { .. } => (raw::METAL, 0),
+        candle_core::DeviceLocation::Cpu => (raw::CPU, 0),
     };
     raw::Device { r#type, index }
 }
 
 impl Context {
     fn new(device: &Device) -> Result<Self> {
+        let device = Box::new(device.clone());
+        let launcher = match &*device {
+            #[cfg(feature = "metal")]
+            Device::Metal(gpu) => Some(crate::metal::launcher_for(gpu)),
+            _ => None,
+        };
         let options = raw::ContextOptions {
-            device: raw_device(device),
-            stream: match device {
+            device: raw_device(&device),
+            stream: match &*device {
                 #[cfg(feature = "cuda")]
                 Device::Cuda(gpu) => crate::cuda::bound_stream(gpu)?,
                 _ => ptr::null_mut(),
             },
             parallel_for: Some(on_rayon),
+            metal_launcher: launcher.as_ref(),
             ..Default::default()
         };
         let mut raw = ptr::null_mut();
-        // SAFETY: the stream lives as long as `device`, of which the context keeps a clone.
+        // SAFETY: the stream and the launcher last as long as `device`, which the context keeps.
         raw::check(unsafe { raw::lk_context_create(&mut raw, &options) }).map_err(wrapped)?;
-        Ok(Self {
-            raw,
-            device: device.clone(),
-        })
+        #[cfg(feature = "metal")]
+        crate::metal::warn_once_of_a_fallback();
+        Ok(Self { raw, device })
     }
 
     /// Follows what may have changed since the last call: the rayon pool, or the thread's GPU.
     fn prepare(&self) -> Result<()> {
         #[cfg(feature = "cuda")]
-        if let Device::Cuda(gpu) = &self.device {
+        if let Device::Cuda(gpu) = &*self.device {
             return crate::cuda::bound_stream(gpu).map(drop);
         }
         let threads = rayon::current_num_threads() as i32;

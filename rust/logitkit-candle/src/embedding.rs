@@ -1,6 +1,6 @@
 //! A table of embeddings.
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use logitkit::ErrorKind;
 use logitkit::raw::{self, In, Out};
@@ -39,18 +39,6 @@ impl Embedding {
     pub fn hidden_size(&self) -> usize {
         self.hidden_size
     }
-
-    /// Checks the ids on the CPU, and lets candle look them up where the table is.
-    fn checked_by_us_and_read_by_candle(&self, ids: &Tensor) -> Result<Tensor> {
-        let ids = ids.to_device(&Device::Cpu)?;
-        // A table without columns gives the same errors as the real one.
-        let no_columns = Tensor::zeros((self.embeddings.dim(0)?, 0), DType::F32, &Device::Cpu)?;
-        rows_of(&no_columns, &ids)?;
-        let ids = ids
-            .to_dtype(DType::U32)?
-            .to_device(self.embeddings.device())?;
-        candle_nn::Embedding::new(self.embeddings.clone(), self.hidden_size).forward(&ids)
-    }
 }
 
 impl From<candle_nn::Embedding> for Embedding {
@@ -70,21 +58,8 @@ impl Module for Embedding {
                 format!("has shape {shape:?}, but must be (rows, {hidden_size}), the hidden size.");
             return Err(call.refusal(ErrorKind::Value, "weight", shape, &why));
         }
-        // Otherwise each decoding step on Metal would copy the whole table to the CPU.
-        if table.device().is_metal() && !table.track_op() && candle_can_read(table, ids) {
-            call.check_device("input", ids)?;
-            return self.checked_by_us_and_read_by_candle(ids);
-        }
         rows_of(table, ids)
     }
-}
-
-/// Whether candle's own kernel for Metal handles this lookup.
-fn candle_can_read(table: &Tensor, ids: &Tensor) -> bool {
-    matches!(table.dtype(), DType::F32 | DType::F16 | DType::BF16)
-        && table.is_contiguous()
-        && table.elem_count() > 0
-        && ids.elem_count() > 0
 }
 
 fn rows_of(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
@@ -106,30 +81,4 @@ fn rows_of(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
             },
         )
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn metals_route_gives_the_same_rows_and_errors() -> Result<()> {
-        let table = Embedding::new(Tensor::arange(0f32, 8., &Device::Cpu)?.reshape((4, 2))?, 2);
-        let ids = Tensor::new(&[[3i32, 0], [1, 3]], &Device::Cpu)?.t()?;
-        let rows = table.checked_by_us_and_read_by_candle(&ids)?;
-        assert_eq!(
-            rows.to_vec3::<f32>()?,
-            table.forward(&ids)?.to_vec3::<f32>()?
-        );
-        for bad in [4i64, -1, u32::MAX.into(), 1 << 32] {
-            let ids = Tensor::new(&[[1, bad]], &Device::Cpu)?;
-            let error = table.checked_by_us_and_read_by_candle(&ids).unwrap_err();
-            assert!(crate::cause(&error).is_some());
-            assert_eq!(
-                crate::cause(&error),
-                crate::cause(&table.forward(&ids).unwrap_err())
-            );
-        }
-        Ok(())
-    }
 }

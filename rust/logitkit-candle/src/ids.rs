@@ -140,5 +140,5 @@ pub(crate) fn scatter_add(
     let (ids, upstream) = (call.input("ids", ids)?, call.input("upstream", upstream)?);
     let mut grad = Output::gradient_of(&call, table)?;
     call.run(|context| backward(context, &ids.raw(), &upstream.raw(), &grad.raw()))?;
-    grad.take().constant()
+    Ok(grad.take().constant())
 }

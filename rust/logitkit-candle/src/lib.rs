@@ -31,8 +31,12 @@ mod logits_processor;
 pub mod loss;
 mod matmul;
 mod memory;
+#[cfg(feature = "metal")]
+mod metal;
 mod rows;
 mod tensor;
+#[cfg(any(feature = "metal", test))]
+mod tensor_matmul;
 mod token_logprobs;
 
 pub use compare::{compare, compare_with};
@@ -41,7 +45,7 @@ pub use error::cause;
 pub use ids::{check_indices, gather, index, index_select, masked_select};
 pub use linear::{LinearOptions, linear_cross_entropy, linear_cross_entropy_with};
 pub use logitkit::{CompareOptions, CompareRule, Comparison, Error, ErrorKind, ErrorValue};
-pub use logitkit::{Reduction, TokenLogprobsOptions};
+pub use logitkit::{Info, Reduction, TokenLogprobsOptions, info};
 pub use logits_processor::{Filters, LogitsProcessor, Sampling};
 pub use loss::CrossEntropyOptions;
 pub use rows::{argmax, count_nan, log_softmax, max, softmax, topk};

@@ -155,9 +155,10 @@ impl Head {
                 None
             )
         })?;
-        let [for_input, for_weight, for_bias] =
-            [for_input, for_weight, for_bias].map(Output::tensor);
-        Ok((loss.take(), [for_input?, for_weight?, for_bias?]))
+        Ok((
+            loss.take(),
+            [for_input, for_weight, for_bias].map(Output::tensor),
+        ))
     }
 
     fn with_raw(
@@ -168,16 +169,16 @@ impl Head {
         let bias = call.optional_input("linear_bias", self.linear.bias.as_ref())?;
         let raw_dtype = |dtype| checked_dtype(call, "logits_dtype", dtype);
         let logits_dtype = self.linear.logits_dtype.map(raw_dtype).transpose()?;
-        self.options.with_raw(call, |options| {
-            run(
-                options,
-                &raw::LinearOptions {
-                    linear_bias: bias.as_ref().map(Input::raw).as_ref(),
-                    logits_dtype: logits_dtype.as_ref(),
-                    workspace_bytes: self.linear.workspace_bytes.map(saturated).as_ref(),
-                    ..matmul::options_for(call.kernel_device())
-                },
-            )
+        let workspace_bytes = self.linear.workspace_bytes.map(saturated);
+        matmul::with_options(call.device(), |with_matmul| {
+            let bias = bias.as_ref().map(Input::raw);
+            let linear = raw::LinearOptions {
+                linear_bias: bias.as_ref(),
+                logits_dtype: logits_dtype.as_ref(),
+                workspace_bytes: workspace_bytes.as_ref(),
+                ..with_matmul
+            };
+            self.options.with_raw(call, |options| run(options, &linear))
         })
     }
 }

@@ -267,11 +267,11 @@ impl LogitsProcessor {
         };
         let mut result = call.output(dtype)?;
         run!(call, operator, &source.raw(), &result.raw(), &options)?;
-        result.take().constant()
+        Ok(result.take().constant())
     }
 }
 
-/// The logits, detached, on a device that has the sampler's kernels.
+/// The logits, detached, on the device that draws.
 fn one_row(logits: &Tensor) -> Result<Tensor> {
     let call = Call::new("sample", logits);
     let shape = logits.dims();
@@ -279,8 +279,9 @@ fn one_row(logits: &Tensor) -> Result<Tensor> {
         let why = format!("has shape {shape:?}, but must be one row. Select the last position.");
         return Err(call.refusal(ErrorKind::Value, "logits", shape, &why));
     }
-    match call.kernel_device() {
-        Device::Cpu => on_host(logits),
+    match logits.device() {
+        // The library would copy the row for each draw too, and every list with it.
+        Device::Metal(_) => on_host(logits),
         _ => Ok(logits.detach()),
     }
 }

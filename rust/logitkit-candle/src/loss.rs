@@ -114,7 +114,7 @@ pub fn cross_entropy_with(
                 options
             )
         })?;
-        return loss.take().constant();
+        return Ok(loss.take().constant());
     }
     let mut stats = call.output(real_dtype(input.dtype()))?;
     options.with_raw(&call, |options| {
@@ -128,7 +128,7 @@ pub fn cross_entropy_with(
             options
         )
     })?;
-    let (stats, options) = (stats.take().constant()?, options.clone());
+    let (stats, options) = (stats.take().constant(), options.clone());
     loss.take()
         .function_of_all(OP, &[input, target], move |inputs, upstream| {
             backward(inputs[0], inputs[1], &stats, upstream, &options)
@@ -171,11 +171,7 @@ fn backward(
             options
         )
     })?;
-    Ok([
-        Output::tensor(for_input)?,
-        Output::tensor(for_target)?,
-        None,
-    ])
+    Ok([Output::tensor(for_input), Output::tensor(for_target), None])
 }
 
 /// The mean of `-input[i, target[i]]` over the labels that are not -100. `input` holds

@@ -1,19 +1,29 @@
-//! The fused head's matmul on the CPU: the `gemm` crate on rayon's threads, as in candle.
+//! Chooses the fused head's matmul. On the CPU it is the `gemm` crate on rayon's threads, as in candle.
 
 use std::ffi::c_void;
 
-use candle_core::Device;
+use candle_core::{Device, Result};
 use logitkit::raw;
 
-/// The library's own matmul serves a GPU, with cuBLAS, and a Mac, with Accelerate. Elsewhere it is
-/// oneDNN, which users may lack and whose threads would compete with candle's.
-pub(crate) fn options_for<'a>(device: &Device) -> raw::LinearOptions<'a> {
+/// Calls `run` with options that name the matmul for `device`. The library's own serves CUDA, with
+/// cuBLAS, and a Mac's CPU, with Accelerate. Elsewhere it is oneDNN, which users may lack and whose
+/// threads would compete with candle's.
+pub(crate) fn with_options(
+    device: &Device,
+    run: impl FnOnce(raw::LinearOptions) -> Result<()>,
+) -> Result<()> {
+    #[cfg(feature = "metal")]
+    if let Device::Metal(gpu) = device {
+        let failure = Default::default();
+        let matmul = crate::tensor_matmul::on_metal::Matmul { gpu, failure };
+        return run(matmul.options()).map_err(|error| matmul.failure.take().unwrap_or(error));
+    }
     let mut options = raw::LinearOptions::default();
     if device.is_cpu() && !(cfg!(target_os = "macos") && logitkit::has_builtin_matmul()) {
         options.supports = Some(supports);
         options.multiply = Some(multiply);
     }
-    options
+    run(options)
 }
 
 /// `gemm` has no BF16, and on Arm it sums F16 in F16. The library widens what is declined here.

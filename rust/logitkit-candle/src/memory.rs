@@ -32,7 +32,7 @@ macro_rules! for_each_dtype {
 #[cfg(feature = "cuda")]
 pub(crate) use for_each_dtype;
 
-/// The first element's address and the number of elements, for reading.
+/// The first element's address, or on Metal the buffer's handle, and the number of elements.
 pub(crate) fn extent(storage: &Storage) -> Option<(*const c_void, usize)> {
     macro_rules! extents {
         ($($dtype:ident),*) => {
@@ -40,6 +40,8 @@ pub(crate) fn extent(storage: &Storage) -> Option<(*const c_void, usize)> {
                 $(Storage::Cpu(CpuStorage::$dtype(all)) => Some((all.as_ptr().cast(), all.len())),)*
                 #[cfg(feature = "cuda")]
                 Storage::Cuda(storage) => crate::cuda::extent(storage),
+                #[cfg(feature = "metal")]
+                Storage::Metal(storage) => Some(crate::metal::extent(storage)),
                 _ => None,
             }
         };
@@ -65,6 +67,8 @@ impl Unwritten {
                     })*
                     #[cfg(feature = "cuda")]
                     (Device::Cuda(gpu), _) => crate::cuda::allocate(gpu, dtype, count)?,
+                    #[cfg(feature = "metal")]
+                    (Device::Metal(gpu), _) => crate::metal::allocate(gpu, dtype, count)?,
                     _ => return None,
                 }
             };

@@ -46,7 +46,7 @@ pub fn max(input: &Tensor, dim: impl Dim) -> Result<Tensor> {
         &indices.raw(),
         axis as i32
     )?;
-    let indices = indices.take().constant()?.unsqueeze(axis)?;
+    let indices = indices.take().constant().unsqueeze(axis)?;
     values
         .take()
         .function_of("max", input, move |input, upstream| {
@@ -84,7 +84,7 @@ pub fn topk(input: &Tensor, k: usize, dim: impl Dim) -> Result<(Tensor, Tensor)>
 pub fn count_nan(input: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let call = Call::new("count_nan", input);
     let dim = dim.to_index(input.shape(), "count_nan")? as i32;
-    along(&call, raw::lk_count_nan, input, dim, DType::I64)?.constant()
+    Ok(along(&call, raw::lk_count_nan, input, dim, DType::I64)?.constant())
 }
 
 /// In place of `candle_nn::ops::softmax`, and of `softmax_last_dim`, which passes no gradient.
@@ -134,7 +134,7 @@ fn normalized(
             &grad.raw(),
             dim
         )?;
-        grad.take().constant()
+        Ok(grad.take().constant())
     })
 }
 

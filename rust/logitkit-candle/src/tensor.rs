@@ -6,8 +6,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::{ptr, slice};
 
-use candle_core::backend::BackendStorage;
-use candle_core::{DType, Device, Layout, Result, Shape, Storage, StorageRef, Tensor};
+use candle_core::{DType, Device, Layout, Result, Shape, StorageRef, Tensor};
 use logitkit::{ErrorKind, raw};
 
 use crate::autograd::Computed;
@@ -17,25 +16,19 @@ use crate::memory::{Unwritten, extent, raw_dtype};
 
 /// A tensor that a call reads. It cannot change while this lives.
 pub(crate) struct Input<'a> {
-    memory: Memory<'a>,
-    first: *const c_void,
+    storage: StorageRef<'a>,
+    first: raw::MetalMemory,
     dtype: i32,
     shape: Vec<i64>,
     strides: Vec<i64>,
     device: raw::Device,
 }
 
-enum Memory<'a> {
-    InPlace(StorageRef<'a>),
-    HostCopy(Storage),
-}
-
-impl Memory<'_> {
-    fn extent(&self) -> Option<(*const c_void, usize)> {
-        match self {
-            Self::InPlace(storage) => extent(storage),
-            Self::HostCopy(storage) => extent(storage),
-        }
+/// The `data` of a view that starts at `place`. Off Metal, `place.buffer` is an address.
+fn data_of(place: &raw::MetalMemory, device: raw::Device) -> *mut c_void {
+    match device.r#type {
+        raw::METAL => ptr::from_ref(place).cast_mut().cast(),
+        _ => place.buffer.wrapping_byte_offset(place.offset as isize),
     }
 }
 
@@ -43,35 +36,40 @@ impl<'a> Input<'a> {
     pub fn new(call: &Call, name: &str, tensor: &'a Tensor) -> Result<Self> {
         let dtype = tensor.dtype();
         let raw_dtype = checked_dtype(call, name, dtype)?;
-        if tensor.device().is_cuda() && !cfg!(feature = "cuda") {
-            let why = "is on a CUDA device. Turn on logitkit-candle's `cuda` feature.";
-            return Err(call.refusal(ErrorKind::Device, name, tensor.device(), why));
+        let missing = match tensor.device() {
+            Device::Cuda(_) if !cfg!(feature = "cuda") => Some(("CUDA", "cuda")),
+            Device::Metal(_) if !cfg!(feature = "metal") => Some(("Metal", "metal")),
+            _ => None,
+        };
+        if let Some((kind, feature)) = missing {
+            let why =
+                format!("is on a {kind} device. Turn on logitkit-candle's `{feature}` feature.");
+            return Err(call.refusal(ErrorKind::Device, name, tensor.device(), &why));
         }
         let (storage, layout) = tensor.storage_and_layout();
-        let memory = match &*storage {
-            Storage::Metal(metal) => Memory::HostCopy(Storage::Cpu(metal.to_cpu_storage()?)),
-            _ => Memory::InPlace(storage),
-        };
         // candle lets a tensor claim more elements than its storage has, as `from_slice` can.
-        let (start, count) = memory.extent().unwrap_or((ptr::null(), 0));
+        let (start, count) = extent(&storage).unwrap_or((ptr::null(), 0));
         if !lies_within(layout, count) {
             let shape = tensor.dims();
             let why = format!("has shape {shape:?}, but its storage holds {count} elements.");
             return Err(call.refusal(ErrorKind::Value, name, shape, &why));
         }
         Ok(Self {
-            memory,
-            first: start.wrapping_byte_add(layout.start_offset() * dtype.size_in_bytes()),
+            storage,
+            first: raw::MetalMemory {
+                buffer: start.cast_mut(),
+                offset: saturated(layout.start_offset() * dtype.size_in_bytes()),
+            },
             dtype: raw_dtype,
             shape: signed(layout.dims()),
             strides: signed(layout.stride()),
-            device: raw_device(call.kernel_device()),
+            device: raw_device(call.device()),
         })
     }
 
     pub fn raw(&self) -> raw::In<'_> {
         raw::View {
-            data: self.first,
+            data: data_of(&self.first, self.device),
             dtype: self.dtype,
             rank: self.shape.len() as i32,
             shape: self.shape.as_ptr(),
@@ -83,9 +81,9 @@ impl<'a> Input<'a> {
 }
 
 impl Drop for Input<'_> {
-    /// On a GPU this records that the call's kernels read the storage: see cuda.rs.
+    /// On CUDA this records that the call's kernels read the storage: see cuda.rs.
     fn drop(&mut self) {
-        self.memory.extent();
+        extent(&self.storage);
     }
 }
 
@@ -94,8 +92,8 @@ pub(crate) struct Output<'a> {
     call: &'a Call,
     dtype: DType,
     raw_dtype: i32,
-    /// The shape and address of an output that was allocated before the call.
-    given: Option<(Vec<i64>, *mut c_void)>,
+    /// The shape and place of an output that was allocated before the call.
+    given: Option<(Vec<i64>, raw::MetalMemory)>,
     allocator: raw::OutputAllocator,
     allocated: Cell<Option<(Unwritten, Shape)>>,
 }
@@ -120,22 +118,25 @@ impl<'a> Output<'a> {
     pub fn gradient_of(call: &'a Call, tensor: &Tensor) -> Result<Self> {
         let mut output = Self::new(call, "grad", tensor.dtype())?;
         let shape = tensor.dims();
-        let address = output.allocate(shape.into()).ok_or_else(|| {
+        let buffer = output.allocate(shape.into()).ok_or_else(|| {
             let why = format!("has shape {shape:?}, which does not fit in memory.");
             call.refusal(ErrorKind::OutOfMemory, "grad", shape, &why)
         })?;
-        output.given = Some((signed(shape), address));
+        output.given = Some((signed(shape), raw::MetalMemory { buffer, offset: 0 }));
         Ok(output)
     }
 
     pub fn raw(&mut self) -> raw::Out<'_> {
+        let device = raw_device(self.call.device());
         let this = ptr::from_mut(self);
         // SAFETY: `this` comes from a live reference. The view and the callback both derive from
         // it, so that neither invalidates the other under Rust's aliasing rules.
         unsafe {
             (*this).allocator.user_data = this.cast();
             let (data, rank, shape) = match &(*this).given {
-                Some((shape, address)) => (*address, shape.len() as i32, shape.as_ptr()),
+                Some((shape, place)) => {
+                    (data_of(place, device), shape.len() as i32, shape.as_ptr())
+                }
                 None => (
                     (&raw mut (*this).allocator).cast(),
                     raw::TO_ALLOCATE,
@@ -148,7 +149,7 @@ impl<'a> Output<'a> {
                 rank,
                 shape,
                 strides: ptr::null(),
-                device: raw_device((*this).call.kernel_device()),
+                device,
                 borrow: PhantomData,
             }
         }
@@ -165,19 +166,18 @@ impl<'a> Output<'a> {
             // SAFETY: a call that succeeds writes every element of its outputs.
             storage: unsafe { unwritten.assume_written() },
             shape,
-            device: self.call.device().clone(),
         }
     }
 
     /// An output that was asked for, as a tensor through which no gradient flows.
-    pub fn tensor(output: Option<Self>) -> Result<Option<Tensor>> {
-        output.map(|output| output.take().constant()).transpose()
+    pub fn tensor(output: Option<Self>) -> Option<Tensor> {
+        output.map(|output| output.take().constant())
     }
 
     fn allocate(&self, shape: Shape) -> Option<*mut c_void> {
         let mut sizes = shape.dims().iter();
         let count = sizes.try_fold(1usize, |count, &size| count.checked_mul(size))?;
-        let (unwritten, address) = Unwritten::new(self.call.kernel_device(), self.dtype, count)?;
+        let (unwritten, address) = Unwritten::new(self.call.device(), self.dtype, count)?;
         self.allocated.set(Some((unwritten, shape)));
         Some(address)
     }

@@ -81,5 +81,5 @@ fn backward(
         &grad.raw(),
         &options.into()
     )?;
-    grad.take().constant()
+    Ok(grad.take().constant())
 }
