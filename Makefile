@@ -1,9 +1,10 @@
 # Each target installs what it needs: Debian's or Homebrew's packages through scripts/need.sh, and
 # Python's into .venv. macOS has GNU Make 3.81, so this file keeps to that.
-.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-release test-packages \
-	test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
+.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-metal test-release \
+	test-packages test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
 	test-highway test-oldest-torch test-candle-cuda record-release build lint bench perplexity \
-	extension gpu-deps gpu-check cuda-estimates crate-library interface-tools tools clean
+	extension gpu-deps gpu-check metal-check cuda-estimates asan-build crate-library \
+	interface-tools tools clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -34,7 +35,9 @@ one_architecture = -DCMAKE_CUDA_ARCHITECTURES="$(CUDA_ARCH)"
 # Configures and builds the preset $(1), or only its targets $(2). $(3) are more CMake options.
 preset = cmake --preset $(1) --log-level=WARNING $(3) && \
 	cmake --build build/$(1) --parallel $(JOBS) $(if $(2),--target $(2))
-ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+# Runs the tests of the preset $(1), or only those whose name matches $(2).
+ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error \
+	$(if $(2),--tests-regex $(2))
 # Lets the crates link what `make build` has compiled, and share what cargo compiles.
 with_library = LOGITKIT_LIB_DIR=$(CURDIR)/build/installed/lib CARGO_TARGET_DIR=$(CURDIR)/build/cargo
 CANDLE_CRATE := --locked --manifest-path rust/logitkit-candle/Cargo.toml
@@ -49,10 +52,10 @@ run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-rust test-sanitizers ## The tests that CI runs
+test: test-cpp test-python test-rust test-sanitizers test-metal ## The tests that CI runs
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
-	$(call ctest,release)
+	$(call ctest,release,cpp)
 
 test-python: crate-library ## The Python tests, of which one runs the GPT-2 that is written in candle
 	$(with_library) $(PYTHON_RUN) -m pytest -q
@@ -61,11 +64,18 @@ test-rust: crate-library ## The two crates' tests
 	cd rust && $(with_library) cargo test --quiet
 	$(with_library) cargo test --quiet $(CANDLE_CRATE)
 
-test-sanitizers: tools ## The C++ tests and the CUDA stand-in under ASan and UBSan
+test-sanitizers: asan-build ## The C++ tests and the CUDA stand-in under ASan and UBSan
+	$(call ctest,asan,cpp)
+
+test-metal: build asan-build interface-tools ## The Metal kernels on the stand-in, and their language
+	$(call ctest,release,metal)
+	$(call ctest,asan,metal)
+	$(PYTHON_RUN) -m pytest -q -m metal
+
+asan-build: tools
 	@scripts/need.sh libgtest-dev libgmock-dev
-	@# The stand-in needs Linux's linker.
+	@# The CUDA stand-in needs Linux's linker.
 	$(call preset,asan,logitkit_tests,$(if $(ON_MACOS),-DLOGITKIT_CUDA=OFF))
-	$(call ctest,asan)
 
 test-release: test-packages test-tsan test-architectures ## The next three, for a release
 
@@ -85,7 +95,8 @@ test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that pack
 
 test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's heavy tests; 10 GB
 	$(call preset,release,logitkit_large_tests)
-	build/release/tests/logitkit_large_tests --gtest_brief=1
+	@# The Metal stand-in would take hours for these.
+	build/release/tests/logitkit_large_tests --gtest_brief=1 --gtest_filter='-*metal*'
 	$(call preset,asan,logitkit_tests)
 	LOGITKIT_FUZZ_SEEDS=$(FUZZ_SEEDS) build/asan/tests/logitkit_tests --gtest_filter='*Fuzz*'
 	$(PYTHON_RUN) -m pytest -q -m large
@@ -119,7 +130,7 @@ test-candle-cuda: crate-library $(NVCC) ## Compile the crate for candle with its
 	PATH="$(dir $(NVCC)):$$PATH" CUDA_COMPUTE_CAP=$${CUDA_COMPUTE_CAP:-90} $(with_library) \
 		cargo clippy --quiet $(CANDLE_CRATE) --features cuda --all-targets -- -D warnings
 
-test-clang: tools ## The C++ tests and the CUDA stand-in, built by clang and with a CBLAS
+test-clang: tools ## The C++ tests and the stand-ins, built by clang and with a CBLAS
 	@scripts/need.sh clang++=clang libgtest-dev libgmock-dev libopenblas0-pthread
 	$(call preset,clang,logitkit_tests)
 	$(call ctest,clang)
@@ -184,6 +195,9 @@ gpu-deps: .venv/installed ## Prepare gpu-deps/ for an offline gpu-check
 gpu-check: ## On a machine with a GPU: STEPS=tests, sanitizers or bench; the report goes to OUT=dir
 	$(or $(PYTHON),python3) scripts/gpu_check.py $(STEPS) $(if $(OUT),--out "$(OUT)") \
 		$(if $(REHEARSE),--rehearse)
+
+metal-check: crate-library .venv/peers-installed ## On a Mac: test and time Metal, and print a report
+	@$(with_library) $(PYTHON_RUN) scripts/metal_check.py $(if $(REHEARSE),--rehearse)
 
 crate-library: build
 	@scripts/need.sh cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt

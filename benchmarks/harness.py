@@ -62,7 +62,7 @@ class Table:
 
 def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str, float]:
     """Each job's median time in ms. Jobs take turns, so a change in the machine's load hits all."""
-    sample = _cuda_seconds if device == "cuda" else _cpu_seconds
+    sample = {"cpu": _cpu_seconds, "cuda": _cuda_seconds, "mps": _mps_seconds}[device]
     calls = {}
     for name, job in jobs.items():
         sample(job, 1)
@@ -141,6 +141,16 @@ def _cpu_seconds(job: Job, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         job()
+    return (time.perf_counter() - start) / calls
+
+
+def _mps_seconds(job: Job, calls: int) -> float:
+    """The time until the GPU has finished, which includes Python's."""
+    torch.mps.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        job()
+    torch.mps.synchronize()
     return (time.perf_counter() - start) / calls
 
 

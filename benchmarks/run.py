@@ -1,6 +1,7 @@
 """Runs every bench_*.py of this folder and prints its tables.
 
-Each defines `cpu(settings)` and `gpu(settings)`, which check their results and yield Tables.
+Each defines some of `cpu(settings)`, `gpu(settings)` for CUDA and `mps(settings)` for Metal, which
+check their results and yield Tables.
 """
 
 import argparse
@@ -41,6 +42,8 @@ def describe_machine(device: str) -> str:
     versions = f"logitkit {lk.__version__}, PyTorch {torch.__version__}, NumPy {np.__version__}"
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}; {versions}."
+    if device == "mps":
+        return f"{processor_name()}, macOS {platform.mac_ver()[0]}; {versions}."
     if not pick_vec_isa():
         raise SystemExit("torch.compile does not vectorise here, so it would be no fair peer.")
     return (
@@ -55,7 +58,7 @@ def main() -> None:
     )
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(families))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--update", type=Path, help="rewrite this page's tables, and the chart")
@@ -80,7 +83,9 @@ def main() -> None:
     for family in arguments.families or families:
         module = importlib.import_module(f"bench_{family}")
         torch.manual_seed(0)
-        run = module.gpu if arguments.device == "cuda" else module.cpu
+        run = getattr(module, "gpu" if arguments.device == "cuda" else arguments.device, None)
+        if run is None:
+            continue
         section = ""
         for text, for_manual in section_of(f"{arguments.device} {family}", machine, run(settings)):
             section += text if for_manual else ""

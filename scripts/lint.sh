@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 sources() { git ls-files --cached --others --exclude-standard "$@"; }
 
-sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' '*.metal' | xargs clang-format --dry-run --Werror
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
 .venv/bin/mypy python/logitkit benchmarks examples scripts

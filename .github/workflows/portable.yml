@@ -21,7 +21,7 @@ jobs:
       matrix:
         system: [macos-15, ubuntu-24.04-arm]
     runs-on: ${{ matrix.system }}
-    timeout-minutes: 90
+    timeout-minutes: 150
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -36,6 +36,12 @@ jobs:
           "$RUNNER_TEMP/fresh/bin/pip" install .
           cd "$RUNNER_TEMP"
           fresh/bin/python "$GITHUB_WORKSPACE/tests/packaging/loss.py"
+      - name: The Metal kernels, through candle's launcher and torch's
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        # GitHub's Macs are virtual, and may have no usable GPU. The report then says so.
+        continue-on-error: true
+        run: make metal-check
       - name: The crate for candle on Metal, with the library that it builds itself
         if: ${{ !cancelled() && runner.os == 'macOS' }}
+        continue-on-error: true
         run: cargo test --locked --features metal --manifest-path rust/logitkit-candle/Cargo.toml
