@@ -142,6 +142,7 @@ test-highway: tools $(HIGHWAY)/hwy/highway.h ## The C++ tests on the newest High
 
 test-oldest-torch: crate-library interface-tools build/oldest-torch/installed ## The Python tests on the oldest torch
 	$(with_library) PYTHONPATH=$(CURDIR)/python build/oldest-torch/bin/python -m pytest -q
+	PYTHONPATH=$(CURDIR)/python build/oldest-torch/bin/python -m pytest -q -m metal
 
 # It has the Python of .venv, so that it can import the same extension, and pyproject.toml's torch.
 build/oldest-torch/installed: requirements-dev.txt pyproject.toml | .venv/installed
