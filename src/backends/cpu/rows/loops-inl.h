@@ -28,6 +28,9 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 // positions. Whatever it does not use is not computed.
 template <class Real, bool kInPanel>
 struct Elements {
+  // GCC compiles an implicit constructor without the SIMD target, which NEON's vectors need.
+  HWY_INLINE Elements() {}  // NOLINT(modernize-use-equals-default)
+
   Vec<Real> input[kMostInputs];  // Logits have been capped.
   Vec<Real> max[kMostInputs];    // In the first pass, a finite reference near a block's maximum.
   Vec<Real> exp[kMostInputs];    // exp(slope * (input - max)), in the second pass times exp_scale.
