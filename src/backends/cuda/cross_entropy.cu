@@ -57,7 +57,8 @@ class LossRow : public RowOperator<T, 1> {
 
  public:
   static constexpr int kPacksInFlight = kGeneral ? 1 : 4;
-  static constexpr int kResidentBlocks = kGeneral ? 2 : 4;
+  // Within 128 registers float64 would spill on sm_100.
+  static constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : (kGeneral ? 2 : 4);
   static constexpr bool kWholeWarps = !kGeneral;
 
   using Real = RealOf<T>;
