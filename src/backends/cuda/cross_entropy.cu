@@ -282,8 +282,9 @@ struct SumArgs {
   GridSum<LossTotals> grid_sum;
 };
 
+// Its grid is small. Without the second bound, nvcc spills on sm_120 to fit more blocks.
 template <class Real>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     sum_positions(const __grid_constant__ SumArgs<Real> args) {
   const Problem& problem = args.problem;
   LossTotals own{};
