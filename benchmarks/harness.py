@@ -147,11 +147,7 @@ def _cpu_seconds(job: Job, calls: int) -> float:
 def _mps_seconds(job: Job, calls: int) -> float:
     """The time until the GPU has finished, which includes Python's."""
     torch.mps.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        job()
-    torch.mps.synchronize()
-    return (time.perf_counter() - start) / calls
+    return _cpu_seconds(job, calls) + _cpu_seconds(torch.mps.synchronize, 1) / calls
 
 
 def _cuda_seconds(job: Job, calls: int) -> float:

@@ -175,6 +175,12 @@ View read_array(const char* op, const char* argument, nb::handle object) {
   return is_numpy_array(object) ? read_numpy(source) : read_tensor(source);
 }
 
+nb::tuple as_tuple(const Dims& dims, int64_t factor) {
+  nb::list numbers;
+  for (const int64_t number : dims) numbers.append(number * factor);
+  return nb::tuple(numbers);
+}
+
 void* current_torch_stream(Device device) {
   void* stream = nullptr;
   if (exchange_api->current_stream(nb::device::cuda::value, device.index, &stream) != 0) {

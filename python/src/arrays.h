@@ -14,6 +14,9 @@ bool is_numpy_array(nb::handle object);
 // Errors name `op` and `argument`.
 View read_array(const char* op, const char* argument, nb::handle object);
 
+// A shape, or strides, with each number multiplied by `factor`.
+nb::tuple as_tuple(const Dims& dims, int64_t factor = 1);
+
 // torch's current stream on a GPU. A tensor must have been read first.
 void* current_torch_stream(Device device);
 

@@ -1,11 +1,9 @@
 #include "metal.h"
 
-#include <nanobind/stl/vector.h>
-
 #include <string>
 #include <utility>
-#include <vector>
 
+#include "arrays.h"
 #include "interpreter_exit.h"
 #include "torch.h"
 
@@ -116,10 +114,9 @@ void locate_on_metal(nb::handle tensor, View& view) {
 }
 
 nb::object metal_tensor(const ConstView& view) {
-  const auto listed = [](const Dims& dims) { return std::vector(dims.begin(), dims.end()); };
   return call("view", storage_of(view.data), view.offset,
-              loaded_torch()->dtypes[static_cast<int>(view.dtype)], listed(view.shape),
-              listed(view.strides));
+              loaded_torch()->dtypes[static_cast<int>(view.dtype)], as_tuple(view.shape),
+              as_tuple(view.strides));
 }
 
 }  // namespace logitkit::python

@@ -42,12 +42,6 @@ bool advise_free_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint
 #endif
 }
 
-nb::tuple as_tuple(const Dims& dims, int64_t factor = 1) {
-  nb::list numbers;
-  for (const int64_t number : dims) numbers.append(number * factor);
-  return nb::tuple(numbers);
-}
-
 nb::object new_numpy_array(View& view, nb::handle like, bool has_its_dtype) {
   const nb::object dtype =
       has_its_dtype ? nb::object(like.attr("dtype")) : nb::str(dtype_name(view.dtype));

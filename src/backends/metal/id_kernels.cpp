@@ -1,11 +1,11 @@
 // The plans of the operators that move elements by ids or by a mask.
 #include <array>
-#include <bit>
 #include <functional>
 #include <initializer_list>
 #include <utility>
 
 #include "backends/metal/plan.h"
+#include "core/alignment.h"
 #include "problems/check_indices.h"
 #include "problems/lookup.h"
 #include "problems/masked_select.h"
@@ -17,18 +17,6 @@ namespace {
 
 static_assert(msl::kTermsInGroup == kTermsInGroup && kGroupLevels == 2);
 static_assert(msl::kUnpack == static_cast<int>(MaskMove::kUnpack));
-
-// The largest power of two, up to 16, that divides `bits`: several sizes and offsets joined by |.
-int64_t widest_word(int64_t bits) {
-  return int64_t{1} << std::countr_zero(static_cast<uint64_t>(bits | 16));
-}
-
-template <int N>
-int64_t joined_strides(const Layout<N>& layout, int operand) {
-  int64_t bits = 0;
-  for (int axis = 0; axis < layout.rank; ++axis) bits |= layout.strides[axis][operand];
-  return bits;
-}
 
 // A lookup's layouts also have axes along which the id stays the same. This walks only the others.
 void report_bad_place(Runtime& runtime, const IdAxis& axis,
@@ -67,10 +55,12 @@ void check_indices(Runtime& runtime, const CheckIndicesProblem& problem) {
 void lookup(Runtime& runtime, const LookupProblem& problem) {
   report_bad_place(runtime, problem.axis, {problem.items});
   if (problem.item_bytes == 0) return;
-  const int64_t word_bytes =
-      widest_word(problem.item_bytes | problem.table.offset | problem.out.offset |
-                  joined_strides(problem.items, kResult) | joined_strides(problem.items, kTable) |
-                  joined_strides(problem.axis.places, 0));
+  Alignment alignment;
+  alignment.see(problem.item_bytes).see(problem.table.offset).see(problem.out.offset);
+  alignment.see(problem.items, kResult, problem.items.rank)
+      .see(problem.items, kTable, problem.items.rank);
+  alignment.see(problem.axis.places, 0, problem.axis.places.rank);
+  const int64_t word_bytes = alignment.bytes();
   const int64_t words = problem.item_bytes / word_bytes;
   Plan plan(runtime);
   const msl::LookUp arguments{.table = plan.place(problem.table),
@@ -143,16 +133,19 @@ CountedMask count_mask(Runtime& runtime, const MaskCountProblem& problem) {
 
 void move_masked(Runtime& runtime, const MaskProblem& problem) {
   Plan plan(runtime);
-  const msl::MoveMasked arguments{
-      .tiles = tiles_of(plan, problem.counted),
-      .move = static_cast<int64_t>(problem.move),
-      .from = plan.place(problem.from),
-      .to = plan.place(problem.to),
-      .element_bytes = problem.element_bytes,
-      .word_bytes = widest_word(problem.element_bytes | problem.from.offset | problem.to.offset),
-      .list_size = problem.list_size,
-      .list_stride = problem.list_stride,
-      .faults = plan.faults(problem.faults)};
+  const msl::MoveMasked arguments{.tiles = tiles_of(plan, problem.counted),
+                                  .move = static_cast<int64_t>(problem.move),
+                                  .from = plan.place(problem.from),
+                                  .to = plan.place(problem.to),
+                                  .element_bytes = problem.element_bytes,
+                                  .word_bytes = Alignment()
+                                                    .see(problem.element_bytes)
+                                                    .see(problem.from.offset)
+                                                    .see(problem.to.offset)
+                                                    .bytes(),
+                                  .list_size = problem.list_size,
+                                  .list_stride = problem.list_stride,
+                                  .faults = plan.faults(problem.faults)};
   // Even a mask without elements has a total to compare with the list's size.
   plan.launch(arguments,
               groups_for(std::max<int64_t>(arguments.tiles.count, 1) * msl::kGroupThreads));

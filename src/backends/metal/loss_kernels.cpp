@@ -46,13 +46,8 @@ msl::Spans spans_along_classes(const Problem& problem) {
   return spans_of(problem.positions.count, problem.num_classes, problem.classes_are_inner);
 }
 
-void sum_positions(Plan& plan, msl::SumPositions sum) {
-  if (const int64_t parts = parts_for(sum.reads_targets * sum.targets.positions.count); parts > 1) {
-    sum.parts = plan.scratch<msl::LossTotals>(parts);
-    plan.launch(sum, parts);
-    sum.part_count = parts;
-  }
-  plan.launch(sum, 1);
+void sum_positions(Plan& plan, const msl::SumPositions& sum) {
+  launch_reduction<msl::LossTotals>(plan, sum, sum.reads_targets * sum.targets.positions.count);
 }
 
 void cross_entropy(Runtime& runtime, const Problem& problem) {

@@ -56,12 +56,7 @@ void report_bad_id(Runtime& runtime, Memory<const void> ids, DType dtype, msl::F
   search.faults = plan.faults(sink);
   if (search.faults.block.slot < 0 || search.walk.count == 0) return;
   search.ids = plan.operand(ids, dtype);
-  if (const int64_t parts = parts_for(search.walk.count); parts > 1) {
-    search.found = plan.scratch<uint64_t>(parts);
-    plan.launch(search, parts);
-    search.found_count = parts;
-  }
-  plan.launch(search, 1);
+  launch_reduction<uint64_t>(plan, search, search.walk.count);
 }
 
 void copy_elements(Runtime& runtime, Memory<void> to, Memory<const void> from, msl::Walk walk,

@@ -88,6 +88,18 @@ class Plan {
   uint32_t written_ = 0;
 };
 
+// Launches a reduction over `elements`: in one group if they are few, and otherwise in several,
+// whose Parts a second dispatch combines.
+template <class Part, class Arguments>
+void launch_reduction(Plan& plan, Arguments arguments, int64_t elements) {
+  if (const int64_t parts = parts_for(elements); parts > 1) {
+    arguments.parts = plan.scratch<Part>(parts);
+    plan.launch(arguments, parts);
+    arguments.part_count = parts;
+  }
+  plan.launch(arguments, 1);
+}
+
 // How rows of `size` elements are cut into spans. It does not depend on the number of rows, so a
 // row has the same result in any batch.
 msl::Spans spans_of(int64_t rows, int64_t size, bool axis_is_inner);

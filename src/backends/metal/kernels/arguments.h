@@ -111,7 +111,7 @@ struct CopyWords {
 };
 
 // Reports the first bad id. With more than one group, a first dispatch writes the lowest position
-// that each has found to `found`, and a second, with `found_count` set, reports the lowest of
+// that each has found to `parts`, and a second, with `part_count` set, reports the lowest of
 // those.
 struct FindBadId {
   Operand ids;
@@ -120,8 +120,8 @@ struct FindBadId {
   int64_t wrap;  // As in IdAxis.
   int64_t detail;
   Faults faults;
-  Place found;
-  int64_t found_count;
+  Place parts;
+  int64_t part_count;
 };
 
 // As IdAxis.

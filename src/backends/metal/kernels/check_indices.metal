@@ -31,8 +31,8 @@ inline int64_t id_at(thread const Thread& t, constant FindBadId& args, int64_t i
 inline void find_bad_id(thread const Thread& t, constant FindBadId& args) {
   const uint64_t none = ~0UL;
   uint64_t lowest = none;
-  if (args.found_count > 0) {
-    if (t.index < args.found_count) lowest = address_of<uint64_t>(t, args.found)[t.index];
+  if (args.part_count > 0) {
+    if (t.index < args.part_count) lowest = address_of<uint64_t>(t, args.parts)[t.index];
   } else {
     for (int64_t i = grid_index(t); i < args.walk.count && lowest == none; i += grid_size(t)) {
       const int64_t id = id_at(t, args, i);
@@ -43,7 +43,7 @@ inline void find_bad_id(thread const Thread& t, constant FindBadId& args) {
   lowest = across_group(t, kMin, lowest);
   if (t.index != 0) return;
   if (t.groups > 1) {
-    address_of<uint64_t>(t, args.found)[t.group] = lowest;
+    address_of<uint64_t>(t, args.parts)[t.group] = lowest;
   } else if (lowest != none) {
     const int64_t index = static_cast<int64_t>(lowest);
     report(t, args.faults, offsets_at(args.walk, index).of[1], id_at(t, args, index), args.detail);
