@@ -106,6 +106,8 @@ class Backend {
   Kernel<struct CrossEntropyProblem> cross_entropy{"cross_entropy"};
   Kernel<struct SliceMerge> merge_slices{"merge_slices"};
   Kernel<struct TokenLogprobsProblem> token_logprobs{"token_logprobs"};
+  Kernel<struct IdListProblem> id_lists{"id_lists"};
+  Kernel<struct DivergenceProblem> divergence{"divergence"};
   Kernel<struct SoftmaxProblem> softmax{"softmax"};
   Kernel<struct TokenChoice> choose_tokens{"choose_tokens"};
   Kernel<struct RowCopy> copy_rows{"copy_rows"};

@@ -308,6 +308,14 @@ typedef struct lk_token_logprobs_options {
   double logit_scale;
   const double* softcap;
   int64_t ignore_index;
+  const lk_const_view* support;
+  /* The results of TokenLogprobs that have no parameter. Only the forward functions use them. */
+  const lk_view* is_top1;
+  const lk_view* mean_logit;
+  const lk_view* log_sum_sq_probs;
+  /* Their upstream gradients. Only the backward functions use them. */
+  const lk_number* mean_logit_upstream;
+  const lk_number* log_sum_sq_probs_upstream;
 } lk_token_logprobs_options;
 
 LOGITKIT_API void lk_token_logprobs_options_init(lk_token_logprobs_options* options, size_t size);
@@ -392,6 +400,55 @@ LOGITKIT_API lk_status lk_linear_token_logprobs_backward(
     const lk_const_view* ids, const lk_number* logprobs_upstream, const lk_number* entropy_upstream,
     const lk_linear_grads* grads, const lk_token_logprobs_options* options,
     const lk_linear_options* linear);
+
+/* ---- divergence.h ---- */
+
+typedef struct lk_divergence_options {
+  size_t size;
+  double beta;
+  double temperature;
+  const lk_const_view* mask;
+  lk_reduction reduction;
+  const lk_number* normalizer;
+  const int64_t* vocab_size;
+} lk_divergence_options;
+
+LOGITKIT_API void lk_divergence_options_init(lk_divergence_options* options, size_t size);
+
+LOGITKIT_API lk_status lk_divergence(lk_context* context, const lk_const_view* student,
+                                     const lk_const_view* teacher, const lk_view* loss,
+                                     const lk_divergence_options* options);
+
+/* `upstream` is optional. */
+LOGITKIT_API lk_status lk_divergence_with_grad(lk_context* context, const lk_const_view* student,
+                                               const lk_const_view* teacher, const lk_view* loss,
+                                               const lk_view* grad,
+                                               const lk_divergence_options* options,
+                                               const lk_number* upstream);
+
+/* `hidden` and `weight` must be set. */
+typedef struct lk_model_head {
+  size_t size;
+  const lk_const_view* hidden;
+  const lk_const_view* weight;
+  const lk_const_view* bias;
+  double logit_scale;
+  const double* softcap;
+} lk_model_head;
+
+LOGITKIT_API void lk_model_head_init(lk_model_head* head, size_t size);
+
+/* In these two, `linear`, `upstream` and `entropy` are optional. */
+LOGITKIT_API lk_status lk_linear_divergence(lk_context* context, const lk_model_head* student,
+                                            const lk_model_head* teacher, const lk_view* loss,
+                                            const lk_divergence_options* options,
+                                            const lk_linear_options* linear,
+                                            const lk_view* entropy);
+
+LOGITKIT_API lk_status lk_linear_divergence_with_grad(
+    lk_context* context, const lk_model_head* student, const lk_model_head* teacher,
+    const lk_view* loss, const lk_linear_grads* grads, const lk_divergence_options* options,
+    const lk_linear_options* linear, const lk_number* upstream, const lk_view* entropy);
 
 /* ---- Ids: check_indices.h, embedding.h, index_select.h, gather.h, index.h, masked_select.h ----
  */

@@ -2,7 +2,7 @@
 // `linear_weight`, a chunk of tokens at a time, so that the logits never exist in full.
 //
 // `input` holds hidden states of shape (..., H) and `linear_weight` has shape (V, H), both in one
-// float type and with any strides. `target` and `ids` have shape (...) and any integer type.
+// float type and with any strides. `target` has shape (...), and `ids` is as in token_logprobs.
 // Errors are those of cross_entropy and token_logprobs. A call throws DeviceError if there is no
 // matmul, and TypeError if the matmul lacks the dtype.
 //

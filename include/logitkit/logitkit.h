@@ -6,6 +6,7 @@
 #include "logitkit/compare.h"
 #include "logitkit/context.h"
 #include "logitkit/cross_entropy.h"
+#include "logitkit/divergence.h"
 #include "logitkit/embedding.h"
 #include "logitkit/error.h"
 #include "logitkit/gather.h"

@@ -125,6 +125,26 @@ LK_HOST_DEVICE int64_t offset_of(const Layout<N>& layout, int operand, int64_t i
   return offset + index * layout.strides[0][operand];
 }
 
+// The same walk through only some of the tensors.
+template <int kCount, int N>
+Layout<kCount> only_operands(const Layout<N>& all, const std::array<int, kCount>& operands) {
+  Layout<kCount> layout{.rank = all.rank, .count = all.count};
+  for (int axis = 0; axis < all.rank; ++axis) {
+    layout.shape[axis] = all.shape[axis];
+    for (int i = 0; i < kCount; ++i) layout.strides[axis][i] = all.strides[axis][operands[i]];
+  }
+  return layout;
+}
+
+// Gives `operand` the strides of a dense array, which has element i at offset i.
+template <int N>
+void make_dense(Layout<N>& layout, int operand) {
+  int64_t stride = 1;
+  for (int axis = layout.rank - 1; axis >= 0; stride *= layout.shape[axis--]) {
+    layout.strides[axis][operand] = stride;
+  }
+}
+
 // Drops axes of size 1, and merges neighbouring axes that are contiguous with each other in every
 // tensor. Empty strides stand for a tensor that is absent.
 template <int N>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/text.h"
 #include "ops/output.h"
 
 namespace logitkit {
@@ -15,6 +16,14 @@ Dims reduced_shape(Dims shape, int axis, bool keeps_axis) {
 }
 
 }  // namespace
+
+Dims positions_of(const Call& call, const Named& rows) {
+  const Dims& shape = rows.view->shape;
+  if (shape.empty()) {
+    call.fail(rows.name, text(shape), text(rows.name, " has shape (), but needs an axis."));
+  }
+  return without_axis(shape, shape.size() - 1);
+}
 
 void check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
                    const Dims& shape, int axis) {

@@ -24,6 +24,9 @@ AxisTensor<T> along_axis_as(const View& view, int axis) {
   return {memory_of(view).as<T>(), view.dtype, view.strides[axis]};
 }
 
+// The shape of a checked tensor without its last axis, which it must have.
+Dims positions_of(const Call& call, const Named& rows);
+
 // Checks a tensor that has `shape` without `axis`, or with it at size 1.
 void check_reduced(const Call& call, const char* name, const ConstView& view, DType dtype,
                    const Dims& shape, int axis);

@@ -189,6 +189,15 @@ View Call::float_output(const char* name, const View& given, DType usual, const 
   return view;
 }
 
+View Call::flag_output(const char* name, const View& given, const Dims& shape) const {
+  PendingOutput* pending = PendingOutput::behind(given);
+  const View view = pending != nullptr
+                        ? pending->allocate(DType::kBool, shape, contiguous_strides(shape))
+                        : given;
+  check_tensor(name, view, view.dtype == DType::kUInt8 ? DType::kUInt8 : DType::kBool, shape);
+  return view;
+}
+
 void Call::check_apart(const char* name, const ConstView& output,
                        std::initializer_list<Named> others) const {
   if (overlaps_itself(output)) {
@@ -199,6 +208,17 @@ void Call::check_apart(const char* name, const ConstView& output,
   for (const Named& other : others) {
     if (other.view && overlaps(output, *other.view, addresses_in(output))) {
       fail(name, other.name, text(name, " overlaps ", other.name, ". Give it memory of its own."));
+    }
+  }
+}
+
+void Call::check_all_apart(std::span<const Named> outputs, std::span<const Named> inputs) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].view) continue;
+    for (const std::span<const Named> others : {inputs, outputs.first(i)}) {
+      for (const Named& other : others) {
+        if (other.view) check_apart(outputs[i].name, *outputs[i].view, {other});
+      }
     }
   }
 }

@@ -3,8 +3,8 @@
 
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
-
 #include <type_traits>
 
 #include "backend.h"
@@ -89,10 +89,14 @@ class Call {
   View output_like(const char* name, const View& given, const ConstView& like) const;
   // The same for an output of any float dtype, which is `usual` unless the caller chose another.
   View float_output(const char* name, const View& given, DType usual, const Dims& shape) const;
+  // The same for an output of bool, or of uint8 for a framework that has no bool.
+  View flag_output(const char* name, const View& given, const Dims& shape) const;
 
   // Refuses an output whose elements share memory with each other or with any of `others`.
   void check_apart(const char* name, const ConstView& output,
                    std::initializer_list<Named> others) const;
+  // The same for each of `outputs`, against `inputs` and the outputs before it.
+  void check_all_apart(std::span<const Named> outputs, std::span<const Named> inputs) const;
 
   // Checks `dim`, and returns it as an axis in [0, rank). A tensor of shape () counts as having one
   // axis.

@@ -28,30 +28,12 @@ void require(const Call& call, bool holds, const char* name, double value, const
   if (!holds) call.fail(name, value, text(name, " is ", value, ", but must be ", rule, "."));
 }
 
-// An infinite cap is no cap.
-double softcap_of(const CrossEntropyOptions& options) {
-  return options.softcap && !std::isinf(*options.softcap) ? *options.softcap : 0;
-}
-
 void check_options(const Call& call, const CrossEntropyOptions& options) {
-  if (options.reduction > Reduction::kSum) {
-    const auto number = static_cast<int64_t>(options.reduction);
-    call.fail("reduction", number, text("reduction is ", number, ", which is no Reduction."));
-  }
-  const double smoothing = options.label_smoothing;
-  require(call, smoothing >= 0 && smoothing <= 1, "label_smoothing", smoothing, "in [0, 1]");
+  check_reduction(call, options.reduction, options.normalizer.has_value());
+  check_share(call, "label_smoothing", options.label_smoothing);
   check_factor(call, "logit_scale", options.logit_scale);
-  if (options.softcap && *options.softcap != std::numeric_limits<double>::infinity()) {
-    check_factor(call, "softcap", *options.softcap);
-  }
   require(call, options.z_loss >= 0 && std::isfinite(options.z_loss), "z_loss", options.z_loss,
           "finite and at least 0");
-  if (options.normalizer && options.reduction != Reduction::kMean) {
-    const char* name = options.reduction == Reduction::kSum ? "sum" : "none";
-    call.fail("normalizer", name,
-              text("normalizer replaces the mean's denominator, but reduction is \"", name,
-                   "\". Pass reduction=\"mean\" or drop the normalizer."));
-  }
 }
 
 [[noreturn]] void refuse_target_shape(const Call& call, const CrossEntropyRequest& request,
@@ -131,18 +113,6 @@ int check_logits_and_target(const Call& call, const CrossEntropyRequest& request
   return axis;
 }
 
-NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer) {
-  const NumberSource source = number_source(call, "normalizer", normalizer);
-  const std::optional<ConstView> tensor = tensor_in(normalizer);
-  if (!tensor) {
-    require(call, source.value >= 0, "normalizer", source.value, "at least 0");
-  } else if (element_count(tensor->shape) != 1) {
-    call.fail("normalizer", text(tensor->shape),
-              text("normalizer has shape ", tensor->shape, ", but must be one number."));
-  }
-  return source;
-}
-
 void check_dense_stats(const Call& call, const ConstView& stats) {
   if (is_contiguous(stats)) return;
   call.fail("stats", text(stats.strides),
@@ -218,6 +188,50 @@ void check_factor(const Call& call, const char* name, double value) {
           "in [1e-18, 1e18]");
 }
 
+void check_share(const Call& call, const char* name, double value) {
+  require(call, value >= 0 && value <= 1, name, value, "in [0, 1]");
+}
+
+double checked_softcap(const Call& call, const char* name, std::optional<double> softcap) {
+  if (!softcap || *softcap == std::numeric_limits<double>::infinity()) return 0;
+  check_factor(call, name, *softcap);
+  return *softcap;
+}
+
+// With the scale s, the cap c and the temperature t:
+// c tanh(s x / c) / t = (c / t) tanh((s / t) x / (c / t)).
+void fold_temperature(const Call& call, double temperature, double& logit_scale, double& softcap) {
+  logit_scale /= temperature;
+  softcap /= temperature;
+  check_factor(call, "logit_scale / temperature", logit_scale);
+  if (softcap != 0) check_factor(call, "softcap / temperature", softcap);
+}
+
+void check_reduction(const Call& call, Reduction reduction, bool has_normalizer) {
+  if (reduction > Reduction::kSum) {
+    const auto number = static_cast<int64_t>(reduction);
+    call.fail("reduction", number, text("reduction is ", number, ", which is no Reduction."));
+  }
+  if (has_normalizer && reduction != Reduction::kMean) {
+    const char* name = reduction == Reduction::kSum ? "sum" : "none";
+    call.fail("normalizer", name,
+              text("normalizer replaces the mean's denominator, but reduction is \"", name,
+                   "\". Pass reduction=\"mean\" or drop the normalizer."));
+  }
+}
+
+NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer) {
+  const NumberSource source = number_source(call, "normalizer", normalizer);
+  const std::optional<ConstView> tensor = tensor_in(normalizer);
+  if (!tensor) {
+    require(call, source.value >= 0, "normalizer", source.value, "at least 0");
+  } else if (element_count(tensor->shape) != 1) {
+    call.fail("normalizer", text(tensor->shape),
+              text("normalizer has shape ", tensor->shape, ", but must be one number."));
+  }
+  return source;
+}
+
 std::optional<ConstView> tensor_in(const NumberOrView& number) {
   const auto* tensor = std::get_if<ConstView>(&number);
   return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
@@ -260,6 +274,7 @@ Reduction parse_reduction(const char* op, std::string_view name) {
 CrossEntropyProblem plan_cross_entropy(Call& call, CrossEntropyRequest& request,
                                        const CrossEntropyOptions& options) {
   check_options(call, options);
+  const double softcap = checked_softcap(call, "softcap", options.softcap);
   const int axis = check_logits_and_target(call, request, options);
   const ConstView& input = request.input;
   const ConstView& target = request.target;
@@ -287,7 +302,7 @@ CrossEntropyProblem plan_cross_entropy(Call& call, CrossEntropyRequest& request,
       .reduction = options.reduction,
       .smoothing = options.label_smoothing,
       .logit_scale = options.logit_scale,
-      .softcap = softcap_of(options),
+      .softcap = softcap,
       .z_loss = options.z_loss};
   if (request.slice != nullptr) problem.slice = *request.slice;
   const auto position_strides = [&](const std::optional<View>& view) {

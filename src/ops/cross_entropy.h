@@ -32,6 +32,15 @@ struct CrossEntropyRequest {
 
 // Checks the range of a logit scale, a softcap or a temperature.
 void check_factor(const Call& call, const char* name, double value);
+// Requires a value in [0, 1].
+void check_share(const Call& call, const char* name, double value);
+// Returns 0 for no cap, which is also what an infinite one means.
+double checked_softcap(const Call& call, const char* name, std::optional<double> softcap);
+// Changes a checked scale and cap so that they also divide the logits by the temperature.
+void fold_temperature(const Call& call, double temperature, double& logit_scale, double& softcap);
+
+void check_reduction(const Call& call, Reduction reduction, bool has_normalizer);
+NumberSource normalizer_source(const Call& call, const NumberOrView& normalizer);
 
 std::optional<ConstView> tensor_in(const NumberOrView& number);
 

@@ -1,84 +1,18 @@
-// Checks the fused head's arguments. Each call is planned as the unfused operator on a view that
-// has only the logits' shape and dtype, which checks the options and the targets. run_in_chunks
-// then computes the logits a chunk at a time.
+// The fused head's loss and log-probabilities. Each call is planned as the unfused operator on a
+// view that has only the logits' shape and dtype, which checks the options and the targets.
+// run_in_chunks then computes the logits a chunk at a time.
 #include "ops/linear_cross_entropy.h"
 
 #include <vector>
 
 #include "core/text.h"
-#include "ops/axis.h"
 #include "ops/cross_entropy.h"
+#include "ops/id_lists.h"
 #include "ops/linear_chunks.h"
 #include "ops/token_logprobs.h"
 
 namespace logitkit {
 namespace {
-
-void check_operand(const Call& call, const char* name, const ConstView& operand, DType dtype) {
-  call.check_view(name, operand);
-  if (operand.dtype == dtype) return;
-  call.fail<TypeError>(name, text(operand.dtype),
-                       text(name, " is ", operand.dtype, ", but input is ", dtype,
-                            ". Convert one of them, so that both have one dtype."));
-}
-
-void check_wide_or_same(const Call& call, const char* name, DType dtype, DType input) {
-  if (dtype == input || dtype == real_dtype(input)) return;
-  const std::string given = is_known(dtype) ? text(dtype) : text(static_cast<int>(dtype));
-  call.fail<TypeError>(name, given,
-                       text(name, " is ", given, ", but input is ", input, ", so it must be ",
-                            input, input == real_dtype(input) ? "." : " or float32."));
-}
-
-void state_gradient(const Call& call, const char* name, std::optional<View>& grad,
-                    const ConstView& of) {
-  if (!grad) return;
-  grad = call.float_output(name, *grad, real_dtype(of.dtype), of.shape);
-  check_wide_or_same(call, name, grad->dtype, of.dtype);
-}
-
-// Checks the head's tensors and states their gradients. Returns a view with the logits' shape and
-// dtype, whose memory nothing reads.
-ConstView check_head(const Call& call, LinearHead& head, const char* ids_name,
-                     const ConstView& ids) {
-  const ConstView& input = head.input;
-  const ConstView& weight = head.weight;
-  const LinearOptions& options = head.options;
-  call.check_view("input", input);
-  call.check_float("input", input);
-  check_operand(call, "linear_weight", weight, input.dtype);
-  check_ids_of_rows(call, ids_name, ids, "input", input);
-  const int64_t hidden = input.shape[input.rank() - 1];
-  if (weight.rank() != 2 || weight.shape[1] != hidden || weight.shape[0] == 0) {
-    const bool flipped = weight.rank() == 2 && weight.shape[0] == hidden && weight.shape[1] > 0;
-    call.fail("linear_weight", text(weight.shape),
-              text("linear_weight has shape ", weight.shape, ", but input ", input.shape,
-                   " needs (V, ", hidden, "), with a row for each of at least one class.",
-                   flipped ? " Pass its transpose." : ""));
-  }
-  if (options.linear_bias) {
-    check_operand(call, "linear_bias", *options.linear_bias, input.dtype);
-    call.check_shape("linear_bias", *options.linear_bias, {weight.shape[0]});
-    state_gradient(call, "linear_bias_grad", head.grads.linear_bias, *options.linear_bias);
-  } else if (head.grads.linear_bias) {
-    call.fail("linear_bias_grad", {},
-              "linear_bias_grad is asked for, but there is no linear_bias.");
-  }
-  state_gradient(call, "input_grad", head.grads.input, input);
-  state_gradient(call, "linear_weight_grad", head.grads.linear_weight, weight);
-  const DType logits_dtype = options.logits_dtype.value_or(input.dtype);
-  check_wide_or_same(call, "logits_dtype", logits_dtype, input.dtype);
-  if (const auto bytes = options.workspace_bytes; bytes && *bytes <= 0) {
-    call.fail("workspace_bytes", *bytes,
-              text("workspace_bytes is ", *bytes, ", but must be above 0."));
-  }
-
-  ConstView logits =
-      view_of(call.backend().fault_blocks(), logits_dtype, ids.shape, {}, input.device);
-  logits.shape.push_back(weight.shape[0]);
-  for (int axis = 0; axis < logits.rank(); ++axis) logits.strides.push_back(0);
-  return logits;
-}
 
 TokenStats state_stats(const Call& call, const TokenStats& given, DType logits) {
   return {call.output("counted", given.counted, DType::kInt64, {}),
@@ -88,37 +22,40 @@ TokenStats state_stats(const Call& call, const TokenStats& given, DType logits) 
 
 // `outputs` and `inputs` list the call's tensors other than those in `head`.
 void check_no_overlap(const Call& call, const LinearHead& head, std::vector<Named> outputs,
-                      std::initializer_list<Named> inputs) {
-  outputs.insert(outputs.end(), {{"input_grad", head.grads.input},
-                                 {"linear_weight_grad", head.grads.linear_weight},
-                                 {"linear_bias_grad", head.grads.linear_bias}});
-  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
-    if (!output->view) continue;
-    call.check_apart(output->name, *output->view, inputs);
-    call.check_apart(output->name, *output->view,
-                     {{"input", head.input},
-                      {"linear_weight", head.weight},
-                      {"linear_bias", head.options.linear_bias}});
-    for (auto other = outputs.begin(); other != output; ++other) {
-      call.check_apart(output->name, *output->view, {*other});
-    }
+                      std::vector<Named> inputs) {
+  list_tensors(head, outputs, inputs);
+  call.check_all_apart(outputs, inputs);
+}
+
+void score_loss(Call& call, const LinearCrossEntropyRequest& request, TokenLogprobsProblem chunk) {
+  const CrossEntropyProblem tokens = chunk.tokens;
+  if (request.head.shard != nullptr) return run_vocab_parallel(call, *request.head.shard, tokens);
+  if (request.stats) {
+    chunk.tokens.loss.data = nullptr;
+    chunk.tokens.grad.data = nullptr;
+    run_token_logprobs(call, chunk);
   }
+  call.run(&Backend::cross_entropy, tokens);
 }
 
 void logprobs_call(Context& context, const char* op, LinearHead head, TokenLogprobsRequest request,
                    const TokenLogprobsOptions& options) {
   Call call(context, op);
-  request.logits = check_head(call, head, "ids", request.ids);
-  const TokenLogprobsProblem problem = plan_token_logprobs(call, request, options);
-  std::vector<Named> outputs;
-  if (const auto& results = request.results) {
-    outputs = {{"logprobs", results->logprobs}, {"entropy", results->entropy}};
+  request.logits = check_head(call, head);
+  check_token_logprobs(call, request, {"input", head.input}, options);
+  check_no_overlap(call, head, request.outputs(), request.inputs(options));
+  if (!ListedIds::are_needed(request, options)) {
+    return run_in_chunks(call, {head, plan_token_logprobs(call, request, options),
+                                [&](const Chunk& chunk) { run_token_logprobs(call, chunk.rows); }});
   }
-  check_no_overlap(call, head, outputs,
-                   {{"ids", request.ids},
-                    {"upstream", tensor_in(request.upstream.logprobs)},
-                    {"upstream", tensor_in(request.upstream.entropy.value_or(0.0))}});
-  run_in_chunks(call, head, problem, {});
+  ListedIds lists(call, request, options);
+  const TokenLogprobsProblem whole = plan_token_logprobs(call, request, options, lists.tokens());
+  lists.mark();
+  run_in_chunks(
+      call, {.head = head,
+             .whole = whole,
+             .score = [&](const Chunk& chunk) { lists.score(chunk.rows.tokens, chunk.positions); },
+             .score_bytes_per_row = lists.bytes_per_row()});
 }
 
 }  // namespace
@@ -127,7 +64,8 @@ void linear_cross_entropy_call(Context& context, const char* op, LinearCrossEntr
                                const CrossEntropyOptions& options) {
   Call call(context, op);
   LinearHead& head = request.head;
-  const ConstView logits = check_head(call, head, "target", request.target);
+  const ConstView logits = check_head(call, head);
+  check_ids_of_rows(call, {"target", request.target}, {"input", head.input}, IdsPerRow::kOne);
   if (options.dim) {
     call.fail("dim", int64_t{*options.dim},
               text("dim is ", *options.dim,
@@ -154,7 +92,9 @@ void linear_cross_entropy_call(Context& context, const char* op, LinearCrossEntr
                     {"weight", options.weight},
                     {"upstream", tensor_in(request.upstream)},
                     {"normalizer", tensor_in(options.normalizer.value_or(0.0))}});
-  run_in_chunks(call, head, problem, request.stats);
+  run_in_chunks(call,
+                {head, problem, [&](const Chunk& chunk) { score_loss(call, request, chunk.rows); },
+                 request.stats});
 }
 
 void linear_cross_entropy(Context& context, const ConstView& input, const ConstView& linear_weight,

@@ -3,21 +3,9 @@
 
 #include <optional>
 
-#include "logitkit/linear_cross_entropy.h"
-#include "ops/vocab_parallel.h"
+#include "ops/linear_head.h"
 
 namespace logitkit {
-
-// What every form of the fused head is given.
-struct LinearHead {
-  ConstView input;
-  ConstView weight;
-  LinearOptions options{};
-  LinearGrads grads{};
-  // If set, `weight` holds only this rank's classes, and the gradient of `input` must be summed
-  // over the ranks afterwards.
-  const VocabularyShard* shard = nullptr;
-};
 
 struct LinearCrossEntropyRequest {
   LinearHead head;

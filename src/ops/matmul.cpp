@@ -50,6 +50,11 @@ void copy_rows(Call& call, const RowCopy& copy) {
   if (copy.rows > 0 && copy.columns > 0) call.run(&Backend::copy_rows, copy);
 }
 
+void zero_rows(Call& call, const View& tensor) {
+  const TokenRows<void> rows = rows_of(tensor);
+  copy_rows(call, {{}, rows, rows.layout.count, tensor.shape[tensor.rank() - 1]});
+}
+
 void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumulate) {
   const bool by_column = to.strides[0] == 1 && to.strides[1] != 1;
   const View target = by_column ? transposed(to) : to;
@@ -77,7 +82,7 @@ void TiledMatmul::multiply(const ConstView& a, const ConstView& b, const View& o
                            Rounding rounding) {
   if (element_count(out.shape) == 0) return;
   if (a.shape[1] == 0) {
-    if (!accumulate) copy_rows(call_, {{}, rows_of(out), out.shape[0], out.shape[1]});
+    if (!accumulate) zero_rows(call_, out);
     return;
   }
   if (is_operand(a) && is_operand(b)) {

@@ -22,6 +22,8 @@ TokenRows<Void> rows_of(const BasicView<Void>& tensor, Memory<const int64_t> pos
 
 void copy_rows(Call& call, const RowCopy& copy);
 
+void zero_rows(Call& call, const View& tensor);
+
 // to = from, or to += from, for two matrices of one shape.
 void copy_matrix(Call& call, const ConstView& from, const View& to, bool accumulate = false);
 

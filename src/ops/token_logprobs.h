@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "logitkit/token_logprobs.h"
 #include "ops/call.h"
@@ -16,15 +17,30 @@ struct TokenLogprobsRequest {
   std::optional<TokenLogprobs> results{};
   TokenLogprobsUpstream upstream{};
   std::optional<View> grad{};
+
+  // Its tensors other than the logits, for the check that no output overlaps another.
+  std::vector<Named> outputs() const;
+  std::vector<Named> inputs(const TokenLogprobsOptions& options) const;
 };
 
-// Requires integer ids, one for each row of `rows`, which has been checked and has a last axis.
-void check_ids_of_rows(const Call& call, const char* name, const ConstView& ids,
-                       const char* rows_name, const ConstView& rows);
+void raise_bad_token(const Fault& fault);
 
-// Checks the request, replaces its placeholders with new memory, and returns the kernel's problem.
-TokenLogprobsProblem plan_token_logprobs(Call& call, TokenLogprobsRequest& request,
-                                         const TokenLogprobsOptions& options);
+// Whether a tensor of ids has an axis more than the positions, along which it lists several.
+enum class IdsPerRow : uint8_t { kOne, kOneOrList, kList };
+
+// Requires integer ids for each row of `rows`, which has been checked.
+void check_ids_of_rows(const Call& call, const Named& ids, const Named& rows, IdsPerRow count);
+
+// Checks the ids against `rows`, which has the logits' positions, and replaces the request's
+// placeholders with new memory.
+void check_token_logprobs(const Call& call, TokenLogprobsRequest& request, const Named& rows,
+                          const TokenLogprobsOptions& options);
+
+// The kernel's problem for a checked request with one id a position. `listed_tokens` is
+// ListedIds::tokens, and then stands in for the ids. That problem has no results.
+TokenLogprobsProblem plan_token_logprobs(Call& call, const TokenLogprobsRequest& request,
+                                         const TokenLogprobsOptions& options,
+                                         const std::optional<ConstView>& listed_tokens = {});
 
 void run_token_logprobs(Call& call, const TokenLogprobsProblem& problem);
 

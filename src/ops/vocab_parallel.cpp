@@ -51,7 +51,8 @@ void vocab_parallel_call(Context& context, const char* op, const VocabularyShard
   if (!request.loss) call.never_wait();
   request.slice = &shard.slice;
   call.check_view(request.input_name, request.input);
-  check_ids_of_rows(call, "target", request.target, request.input_name, request.input);
+  check_ids_of_rows(call, {"target", request.target}, {request.input_name, request.input},
+                    IdsPerRow::kOne);
   const CrossEntropyProblem problem = plan_cross_entropy(call, request, options);
   if (request.stats_in) {
     call.run(&Backend::cross_entropy, problem);

@@ -20,6 +20,10 @@ struct TokenLogprobsProblem {
   bool has_entropy_upstream;
   // If not null, a dense array that receives whether each id is its row's argmax.
   Memory<bool> correct;
+  // If not null, dense arrays of shape (2, positions) in the logits' Real type: the mean logit and
+  // log(sum(p^2)), and their upstream gradients. The gradient at the id then lacks these two terms.
+  Memory<void> moments;
+  Memory<const void> moments_upstream;
 };
 
 }  // namespace logitkit

@@ -38,6 +38,39 @@ LK_HOST_DEVICE EntropyStats<Real> merge(const EntropyStats<Real>& a, const Entro
           high.argmax};
 }
 
+// With e = exp(slope * (x - max)), the moments add e * (offset + square * e) + constant to the
+// gradient at a class.
+template <class Real>
+struct MomentsGradient {
+  Real offset;
+  Real square;
+  Real constant;
+};
+
+// Finishes the moments of position `index`, and writes them if `writes`. `sum_squares` is the sum
+// of e^2 over the row, and `mean` the mean of its capped logits.
+template <class Real>
+LK_HOST_DEVICE MomentsGradient<Real> finish_moments(const TokenLogprobsProblem& problem,
+                                                    int64_t index, Real sum_exp_others,
+                                                    Real sum_squares, Real mean, Real slope,
+                                                    bool writes) {
+  const int64_t second = problem.positions.count + index;
+  // In a confident row the maximum's own 1 rounds the other squares away. Their sum lies between 0
+  // and the square of the others' sum, which bounds the error.
+  const Real other_squares =
+      std::fmin(std::fmax(sum_squares - 1, Real{0}), sum_exp_others * sum_exp_others);
+  if (writes) {
+    auto* const moments = static_cast<Real*>(problem.moments);
+    moments[index] = slope * mean;
+    moments[second] = std::log1p(other_squares) - 2 * std::log1p(sum_exp_others);
+  }
+  const auto* upstreams = static_cast<const Real*>(problem.moments_upstream);
+  const auto scale = static_cast<Real>(problem.tokens.logit_scale);
+  const Real twice = 2 * scale * upstreams[second];
+  return {-twice / (1 + sum_exp_others), twice / (1 + other_squares),
+          scale * upstreams[index] / static_cast<Real>(problem.tokens.num_classes)};
+}
+
 // One position, from its id to its results.
 template <class Real>
 class TokenPosition {
@@ -52,6 +85,7 @@ class TokenPosition {
                               logits_offset() + id_ * tokens.logits.stride);
   }
 
+  LK_HOST_DEVICE int64_t index() const { return index_; }
   LK_HOST_DEVICE int64_t id() const { return id_; }
   LK_HOST_DEVICE bool is_counted() const { return logitkit::is_counted(problem_.tokens.ids, id_); }
   LK_HOST_DEVICE int64_t logits_offset() const { return offsets_[Tokens::kLogits]; }

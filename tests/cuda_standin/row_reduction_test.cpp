@@ -1,8 +1,8 @@
-// The CUDA row reduction: which kernels serve a call, and an operator with two softmaxes.
-#include <cmath>
+// The CUDA row reduction: which kernels serve a call.
 #include <utility>
 
-#include "backends/cuda/rows/reduce.cuh"
+#include <cuda_runtime.h>
+
 #include "support/backend.h"
 #include "support/random.h"
 
@@ -64,96 +64,15 @@ TEST(RowReduction, ALongRowIsReadOnceAndGivesTheBitsOfTwoReads) {
     expect_one_read("softmax_backward", [&](Context& context, Tensor&, Tensor& out) {
       softmax_backward(context, x, other, out);
     });
+    for (const double beta : {0.0, 1.0}) {
+      expect_one_read("divergence", [&](Context& context, Tensor& loss, Tensor& out) {
+        divergence_with_grad(context, x, other, loss, out,
+                             {.beta = beta, .reduction = Reduction::kNone});
+      });
+    }
     expect_one_read("entropy", [&](Context& context, Tensor&, Tensor& out) {
       token_logprobs_backward(context, x, ids, {.entropy = 1.0}, out);
     });
-  }
-}
-
-// Writes sum(q * (t - s)) - logsumexp(t) + logsumexp(s) and its gradient p - q, where p and q are
-// the softmaxes of a student's logits s and a teacher's t.
-struct KlRow : cuda::RowOperator<float, 2> {
-  struct Args {
-    const float* inputs[2];
-    float* loss;
-    float* grad;
-    int64_t size;
-  };
-  using Stats = cuda::OnlineStats<float, 2, 1>;
-  using Factors = Stats;
-
-  const Args& args;
-  int64_t row;
-
-  KlRow(const Args& arguments, int64_t index) : args(arguments), row(index) {}
-
-  cuda::Row<const float> input(int i) const {
-    return {args.inputs[i] + row * args.size, 1, args.size};
-  }
-  cuda::Row<float> output() const { return {args.grad + row * args.size, 1, args.size}; }
-  static float slope_log2(int /*i*/) { return cuda::kLog2E<float>; }
-
-  void accumulate(Stats& stats, const Values& x, cuda::PackPlace /*place*/) const {
-    Values exps;
-    for (int i = 0; i < 2; ++i) cuda::add_logits(*this, stats, i, x[i], exps[i]);
-    for (int j = 0; j < cuda::kPack<float>; ++j) {
-      stats.sums[0] += weighted(exps[1][j], x[1][j] - x[0][j]);
-    }
-  }
-
-  static void rescale(Stats& stats, int i, float /*max*/, float decay) {
-    if (i == 1) stats.sums[0] *= decay;
-  }
-
-  Factors finish(Stats stats, const cuda::LaneGroup& /*lanes*/, bool leads) const {
-    const auto logsumexp = [&](int i) { return stats.max[i] + std::log(stats.sum_exp(i)); };
-    if (leads) args.loss[row] = stats.sums[0] / stats.sum_exp(1) - logsumexp(1) + logsumexp(0);
-    return stats;
-  }
-
-  static void elements(Factors stats, Values& x, cuda::PackPlace /*place*/) {
-    for (int j = 0; j < cuda::kPack<float>; ++j) {
-      const auto p = [&](int i) { return std::exp(x[i][j] - stats.max[i]) / stats.sum_exp(i); };
-      x[0][j] = p(0) - p(1);
-    }
-  }
-};
-
-std::vector<double> probabilities(const Tensor& logits) {
-  std::vector<double> values = logits.values();
-  double sum = 0;
-  for (double& value : values) sum += value = std::exp(value);
-  for (double& value : values) value /= sum;
-  return values;
-}
-
-TEST(RowReduction, AnOperatorMayHaveASoftmaxOfEachOfTwoInputs) {
-  for (const int64_t size : {37, 5003}) {
-    const Tensor student = normals(DType::kFloat32, {size}, 1, 1);
-    const Tensor teacher = normals(DType::kFloat32, {size}, 2, 2);
-    const std::vector<double> p = probabilities(student);
-    const std::vector<double> q = probabilities(teacher);
-    double divergence = 0;
-    for (int64_t c = 0; c < size; ++c) divergence += q[c] * std::log(q[c] / p[c]);
-    for (const standin::Gpu& gpu : {standin::Gpu{}, kSmallGpu}) {
-      Tensor loss(Device::cuda(), DType::kFloat32, {});
-      Tensor grad(Device::cuda(), DType::kFloat32, {size});
-      const auto floats = [](const auto& view) { return static_cast<float*>(memory_of(view)); };
-      const KlRow::Args args{
-          {static_cast<float*>(student.data()), static_cast<float*>(teacher.data())},
-          floats(loss.output()),
-          floats(grad.output()),
-          size};
-      const std::vector<double> gradient =
-          on(gpu, [&](Context& context) {
-            const auto spans = cuda::Spans::of<float>(1, size, true);
-            cuda::RowReduction<KlRow>(runtime_of(context), {args, spans, true, true}, true).run();
-            return grad.values();
-          }).first;
-      EXPECT_NEAR(loss.item(), divergence, 1e-5 * divergence);
-      for (int64_t c = 0; c < size; ++c)
-        ASSERT_NEAR(gradient[c], p[c] - q[c], 1e-5 * (p[c] + q[c]));
-    }
   }
 }
 

@@ -17,6 +17,8 @@ Differences compare(Runtime& runtime, const CompareProblem& problem);
 void cross_entropy(Runtime& runtime, const CrossEntropyProblem& problem);
 void merge_slices(Runtime& runtime, const SliceMerge& problem);
 void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem);
+void id_lists(Runtime& runtime, const IdListProblem& problem);
+void divergence(Runtime& runtime, const DivergenceProblem& problem);
 void softmax(Runtime& runtime, const SoftmaxProblem& problem);
 void choose_tokens(Runtime& runtime, const TokenChoice& problem);
 void copy_rows(Runtime& runtime, const RowCopy& problem);
@@ -41,6 +43,8 @@ class CpuBackend final : public Backend {
     cross_entropy = cpu::cross_entropy;
     merge_slices = cpu::merge_slices;
     token_logprobs = cpu::token_logprobs;
+    id_lists = cpu::id_lists;
+    divergence = cpu::divergence;
     softmax = cpu::softmax;
     choose_tokens = cpu::choose_tokens;
     copy_rows = cpu::copy_rows;

@@ -20,7 +20,7 @@ namespace {
 using Problem = TokenLogprobsProblem;
 
 // The indices of the factors of the second pass.
-enum Factor { kConstant, kLinear };
+enum Factor { kOffset, kLinear, kSquare, kConstant };
 
 // The one sum is EntropyStats::moment, and the output is described by EntropyGradient.
 template <class Real>
@@ -48,7 +48,35 @@ struct Entropy {
 
   template <class At>
   HWY_INLINE Vec<Real> operator()(const At& at) const {
-    return hn::MulAdd(at.exp[0] * below(at), at.factor[kLinear], at.exp[0] * at.factor[kConstant]);
+    return hn::MulAdd(at.exp[0] * below(at), at.factor[kLinear], at.exp[0] * at.factor[kOffset]);
+  }
+};
+
+// Adds the two sums that finish_moments takes, and the terms of MomentsGradient.
+template <class Real>
+struct EntropyWithMoments : Entropy<Real> {
+  enum Sum { kSquares = 1, kMean };
+  static constexpr int kSums = 3;
+  static constexpr bool kIsLean = true;
+
+  Real inverse_classes;
+
+  template <class At>
+  HWY_INLINE void accumulate(const At& at, Vec<Real>* sums) const {
+    Entropy<Real>::accumulate(at, sums);
+    sums[kSquares] = hn::MulAdd(at.exp[0], at.exp[0], sums[kSquares]);
+    sums[kMean] = hn::MulAdd(at.input[0], splat(inverse_classes), sums[kMean]);
+  }
+
+  static void rescale(const Rise* rises, double* sums) {
+    Entropy<Real>::rescale(rises, sums);
+    sums[kSquares] *= rises[0].decay * rises[0].decay;
+  }
+
+  template <class At>
+  HWY_INLINE Vec<Real> operator()(const At& at) const {
+    return Entropy<Real>::operator()(at) +
+           hn::MulAdd(at.exp[0] * at.exp[0], at.factor[kSquare], at.factor[kConstant]);
   }
 };
 
@@ -61,8 +89,11 @@ class Logprobs final : public RowOperator<Real> {
   }
 
   void run(Runtime& runtime) const {
-    reduce_rows(runtime, *this, Entropy<Real>(), true, Entropy<Real>(),
-                tokens_.grad.data != nullptr);
+    const auto reduce = [&](const auto& formulas) {
+      reduce_rows(runtime, *this, formulas, true, formulas, tokens_.wants_grads());
+    };
+    if (problem_.moments == nullptr) return reduce(Entropy<Real>());
+    reduce(EntropyWithMoments<Real>{{}, 1 / static_cast<Real>(this->num_classes)});
   }
 
   void open(RowTile<Real>& tile) const override {
@@ -81,9 +112,11 @@ class Logprobs final : public RowOperator<Real> {
     if (tokens_.loss.data != nullptr || problem_.entropy.data != nullptr)
       write_results(tile, logits, log_sums);
     if (problem_.correct != nullptr) write_correct(tile, logits);
-    if (tokens_.grad.data == nullptr) return;
-    find_gradient_factors(tile, logits);
-    for (int64_t p = 0; p < size && map().has_cap(); ++p) tile.at_target[p] *= cap_derivatives[p];
+    if (tokens_.wants_grads()) {
+      find_gradient_factors(tile, logits);
+      for (int64_t p = 0; p < size && map().has_cap(); ++p) tile.at_target[p] *= cap_derivatives[p];
+    }
+    if (problem_.moments != nullptr) add_moments(tile);
   }
 
  private:
@@ -177,10 +210,23 @@ class Logprobs final : public RowOperator<Real> {
       const EntropyGradient<Real> gradient = entropy_gradient(
           tile.stats.sum_exp_others[0][p], tile.stats.sums[0][p], slope,
           tile.stats.max[0][p] - logits[p], tile.at_target[p], of_logprob[p], of_entropy[p]);
-      tile.factors[kConstant][p] = gradient.offset;
+      tile.factors[kOffset][p] = gradient.offset;
       tile.factors[kLinear][p] = gradient.linear;
       set_gradient(tile, p, gradient.offset == gradient.offset ? 1 : gradient.offset,
                    gradient.at_target);
+    }
+  }
+
+  void add_moments(RowTile<Real>& tile) const {
+    using Sums = EntropyWithMoments<Real>;
+    for (int64_t p = 0; p < tile.size; ++p) {
+      const MomentsGradient<Real> gradient = finish_moments(
+          problem_, tile.first + p, tile.stats.sum_exp_others[0][p],
+          tile.stats.sums[Sums::kSquares][p], tile.stats.sums[Sums::kMean][p], map().slope, true);
+      if (!tokens_.wants_grads()) continue;
+      tile.factors[kOffset][p] += gradient.offset;
+      tile.factors[kSquare][p] = gradient.square;
+      tile.factors[kConstant][p] = gradient.constant;
     }
   }
 

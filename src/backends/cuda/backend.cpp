@@ -19,6 +19,8 @@ Differences compare(Runtime& runtime, const CompareProblem& problem);
 void cross_entropy(Runtime& runtime, const CrossEntropyProblem& problem);
 void merge_slices(Runtime& runtime, const SliceMerge& problem);
 void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem);
+void id_lists(Runtime& runtime, const IdListProblem& problem);
+void divergence(Runtime& runtime, const DivergenceProblem& problem);
 void softmax(Runtime& runtime, const SoftmaxProblem& problem);
 void choose_tokens(Runtime& runtime, const TokenChoice& problem);
 void copy_rows(Runtime& runtime, const RowCopy& problem);
@@ -112,6 +114,8 @@ class CudaBackend final : public Backend {
     cross_entropy = cuda::cross_entropy;
     merge_slices = cuda::merge_slices;
     token_logprobs = cuda::token_logprobs;
+    id_lists = cuda::id_lists;
+    divergence = cuda::divergence;
     softmax = cuda::softmax;
     choose_tokens = cuda::choose_tokens;
     copy_rows = cuda::copy_rows;

@@ -78,6 +78,7 @@ void cross_entropy(Runtime& runtime, const Problem& problem) {
 }
 
 void token_logprobs(Runtime& runtime, const TokenLogprobsProblem& problem) {
+  if (problem.moments != nullptr) return token_logprobs_through_cpu(runtime, problem);
   const Problem& tokens = problem.tokens;
   report_bad_target(runtime, tokens);
   Plan plan(runtime);

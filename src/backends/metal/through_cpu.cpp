@@ -6,6 +6,8 @@
 #include "problems/argmax.h"
 #include "problems/check_indices.h"
 #include "problems/compare.h"
+#include "problems/divergence.h"
+#include "problems/id_lists.h"
 #include "problems/linear_cross_entropy.h"
 #include "problems/lookup.h"
 #include "problems/masked_select.h"
@@ -97,6 +99,42 @@ void list(Mirror& mirror, TokenLogprobsProblem& p) {
   mirror.add(p.entropy, over(p.positions, p.kEntropy));
   mirror.add(p.entropy_upstream, over(p.positions, p.kEntropyUpstream));
   mirror.add(p.correct, along(p.positions.count));
+  mirror.add(p.moments, sizeof(float), along(2 * p.positions.count));
+  mirror.add(p.moments_upstream, sizeof(float), along(2 * p.positions.count));
+}
+
+void list(Mirror& mirror, IdListProblem& p) {
+  const auto each = [&](int operand) { return over(p.positions, operand); };
+  mirror.add_rows(p.ids, each(p.kIds), p.num_ids);
+  mirror.add_rows(p.support, each(p.kSupport), p.support_size);
+  mirror.add(p.tokens, along(p.positions.count));
+  mirror.add_rows(p.logprobs, each(p.kLogprobs), p.num_ids);
+  mirror.add_rows(p.is_top1, each(p.kIsTop1), p.num_ids);
+  mirror.add(p.upstream, each(p.kLogprobs) + along(p.num_ids, p.upstream_stride));
+  for (int j = 0; j < kRowSummaries; ++j) {
+    mirror.add(p.summaries[j], each(p.kSummary + j));
+    mirror.add(p.summary_upstreams[j], each(p.kSummary + j));
+  }
+  const int64_t rows = p.rows.count;
+  if (p.step == IdListProblem::Step::kPick) {
+    mirror.add_rows(p.logits, over(p.rows, p.kLogits), p.num_classes);
+  } else {
+    mirror.add_rows(p.grad, over(p.rows, p.kGrad), p.num_classes);
+  }
+  mirror.add(p.row_positions, along(rows));
+  mirror.add(p.leads, along(rows));
+  mirror.add(p.lead_is_top1, along(rows));
+  mirror.add(p.numbers, sizeof(float), along(p.kNumbers * rows));
+  mirror.add(p.slots, along(rows * p.num_slots()));
+  mirror.add(p.table, along(rows * p.table_size));
+}
+
+void list(Mirror& mirror, DivergenceProblem& p) {
+  const int64_t count = p.tokens.positions.count;
+  list(mirror, p.tokens);
+  mirror.add_rows(p.teacher, over(p.tokens.positions, p.kTeacherOperand), p.tokens.num_classes);
+  mirror.add(p.normalizers, along(count));
+  mirror.add(p.entropies, sizeof(float), along(count));
 }
 
 void list(Mirror& mirror, TokenChoice& p) {
@@ -228,14 +266,19 @@ void assign(Backend& backend) {
 
 void use_cpu(Backend& backend) {
   assign<&Backend::argmax, &Backend::check_indices, &Backend::compare, &Backend::cross_entropy,
-         &Backend::merge_slices, &Backend::token_logprobs, &Backend::softmax,
-         &Backend::choose_tokens, &Backend::copy_rows, &Backend::sum_tokens, &Backend::lookup,
-         &Backend::lookup_backward, &Backend::count_mask, &Backend::move_masked, &Backend::sample,
-         &Backend::write_logprobs, &Backend::topk, &Backend::topk_backward>(backend);
+         &Backend::merge_slices, &Backend::token_logprobs, &Backend::id_lists, &Backend::divergence,
+         &Backend::softmax, &Backend::choose_tokens, &Backend::copy_rows, &Backend::sum_tokens,
+         &Backend::lookup, &Backend::lookup_backward, &Backend::count_mask, &Backend::move_masked,
+         &Backend::sample, &Backend::write_logprobs, &Backend::topk, &Backend::topk_backward>(
+      backend);
 }
 
 void softmax_through_cpu(Runtime& runtime, const SoftmaxProblem& problem) {
   through_cpu<&Backend::softmax, SoftmaxProblem, void>(runtime, problem);
+}
+
+void token_logprobs_through_cpu(Runtime& runtime, const TokenLogprobsProblem& problem) {
+  through_cpu<&Backend::token_logprobs, TokenLogprobsProblem, void>(runtime, problem);
 }
 
 void cross_entropy_through_cpu(Runtime& runtime, const CrossEntropyProblem& problem) {

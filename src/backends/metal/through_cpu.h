@@ -11,6 +11,7 @@ namespace logitkit::metal {
 void use_cpu(Backend& backend);
 
 void softmax_through_cpu(Runtime& runtime, const SoftmaxProblem& problem);
+void token_logprobs_through_cpu(Runtime& runtime, const TokenLogprobsProblem& problem);
 void cross_entropy_through_cpu(Runtime& runtime, const CrossEntropyProblem& problem);
 
 }  // namespace logitkit::metal

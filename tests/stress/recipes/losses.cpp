@@ -1,5 +1,6 @@
-// Cross-entropy and log-probabilities, of logits and of the fused head.
+// Cross-entropy, log-probabilities and the divergence, of logits and of the fused head.
 #include <span>
+#include <utility>
 
 #include "stress/recipes/recipes.h"
 #include "support/matmul.h"
@@ -90,30 +91,96 @@ void cross_entropy_loss(Trial& t) {
            t.output(float_type(t), each ? positions : Sizes{}), reduction.c_str(), -100});
 }
 
-const lk_token_logprobs_options* logprobs_options(Trial& t) {
-  lk_token_logprobs_options& o = t.sized(lk_token_logprobs_options_init);
-  if (t.maybe()) o.temperature = 0.7;
-  if (t.maybe()) o.softcap = t.number(3.0);
-  t.may_spoil(o.temperature, o.logit_scale, o.ignore_index);
-  return &o;
-}
+// The arguments that the four functions for log-probabilities share.
+struct Scoring {
+  Scoring(Trial& t, const Sizes& positions, int64_t classes)
+      : rows(positions), options(t.sized(lk_token_logprobs_options_init)) {
+    shape = t.maybe() ? joined(rows, {t.small_size()}) : rows;
+    tokens = ids(t, shape, classes, -100);
+    if (t.maybe()) options.temperature = 0.7;
+    if (t.maybe()) options.softcap = t.number(3.0);
+    if (t.maybe()) options.support = ids(t, joined(rows, {t.small_size()}), classes, -100);
+    t.may_spoil(options.temperature, options.logit_scale, options.ignore_index, options.support);
+  }
+
+  const lk_view* summary(Trial& t) const {
+    return t.maybe() ? t.output(float_type(t), rows) : nullptr;
+  }
+
+  const lk_token_logprobs_options* forward(Trial& t) const {
+    if (t.maybe()) {
+      if (t.maybe()) options.is_top1 = t.output(LK_BOOL, shape);
+      options.mean_logit = summary(t);
+      options.log_sum_sq_probs = summary(t);
+    }
+    return &options;
+  }
+
+  const lk_token_logprobs_options* backward(Trial& t) const {
+    if (t.maybe()) {
+      options.mean_logit_upstream = upstream(t, rows);
+      options.log_sum_sq_probs_upstream = upstream(t, rows);
+    }
+    return &options;
+  }
+
+  Sizes rows;
+  lk_token_logprobs_options& options;
+  Sizes shape;
+  const lk_const_view* tokens;
+};
 
 void token_logprobs(Trial& t) {
   const Sizes shape = t.shape(1, LK_MAX_RANK);
-  const Sizes rows = rows_of(shape);
-  t.calls(lk_token_logprobs,
-          {values(t, float_type(t), shape), ids(t, rows, shape.back(), -100),
-           t.output(float_type(t), rows), t.maybe() ? nullptr : t.output(float_type(t), rows),
-           logprobs_options(t)});
+  const Scoring s(t, rows_of(shape), shape.back());
+  t.calls(lk_token_logprobs, {values(t, float_type(t), shape), s.tokens,
+                              t.output(float_type(t), s.shape), s.summary(t), s.forward(t)});
 }
 
 void token_logprobs_backward(Trial& t) {
   const Sizes shape = t.shape(1, LK_MAX_RANK);
-  const Sizes rows = rows_of(shape);
+  const Scoring s(t, rows_of(shape), shape.back());
   const lk_dtype dtype = float_type(t);
-  t.calls(lk_token_logprobs_backward,
-          {values(t, dtype, shape), ids(t, rows, shape.back(), -100), upstream(t, rows),
-           upstream(t, rows), t.output(dtype, shape), logprobs_options(t)});
+  t.calls(lk_token_logprobs_backward, {values(t, dtype, shape), s.tokens, upstream(t, s.shape),
+                                       upstream(t, s.rows), t.output(dtype, shape), s.backward(t)});
+}
+
+// The options of a divergence whose student has these positions and classes.
+struct Distillation {
+  Distillation(Trial& t, const Sizes& rows, int64_t classes)
+      : options(t.sized(lk_divergence_options_init)), teacher_classes(classes) {
+    options.beta = t.random().pick({0.0, 0.3, 1.0});
+    options.reduction = static_cast<lk_reduction>(t.random().below(3));
+    if (t.maybe()) options.temperature = 2;
+    if (t.maybe()) options.mask = MaskOf(t, rows, t.random().pick({LK_BOOL, LK_UINT8})).view;
+    if (options.reduction == LK_REDUCTION_MEAN && t.maybe()) {
+      options.normalizer = number_or_tensor(t, {});
+    }
+    if (classes > 2 && t.maybe()) {
+      teacher_classes = classes - 1;
+      options.vocab_size = t.number(classes - 2);
+    }
+    t.may_spoil(options.beta, options.temperature, options.mask, options.reduction);
+    if (options.reduction == LK_REDUCTION_NONE) loss_shape = rows;
+  }
+
+  lk_divergence_options& options;
+  int64_t teacher_classes;
+  Sizes loss_shape;
+};
+
+template <bool kWithGrad>
+void divergence(Trial& t) {
+  const Sizes shape = t.shape(1, LK_MAX_RANK);
+  const Distillation d(t, rows_of(shape), shape.back());
+  const lk_dtype dtype = float_type(t);
+  const lk_const_view* student = values(t, dtype, shape);
+  const lk_const_view* teacher =
+      values(t, t.maybe() ? float_type(t) : dtype, joined(rows_of(shape), {d.teacher_classes}));
+  const lk_view* loss = t.output(float_type(t), d.loss_shape);
+  if (!kWithGrad) return t.calls(lk_divergence, {student, teacher, loss, &d.options});
+  t.calls(lk_divergence_with_grad,
+          {student, teacher, loss, t.output(dtype, shape), &d.options, upstream(t, d.loss_shape)});
 }
 
 template <class Void, class CView>
@@ -155,7 +222,6 @@ struct Head {
     width = t.is_large() ? 2 : t.small_size();
     input = values(t, dtype, joined(rows, {width}));
     weight = values(t, dtype, {classes, width});
-    target = ids(t, rows, classes, -100);
     if (t.maybe()) linear.linear_bias = values(t, dtype, {classes});
     if (t.maybe()) linear.logits_dtype = t.number(real_type(dtype));
     // A chunk for each of thousands of tokens would take long.
@@ -163,6 +229,8 @@ struct Head {
     t.may_spoil(linear.linear_bias);
     lend_products(t, linear);
   }
+
+  const lk_const_view* target(Trial& t) const { return ids(t, rows, classes, -100); }
 
   const lk_linear_grads* grads(Trial& t) const {
     const auto grad = [&](const Sizes& shape) {
@@ -180,7 +248,6 @@ struct Head {
   int64_t width;
   const lk_const_view* input;
   const lk_const_view* weight;
-  const lk_const_view* target;
 };
 
 const lk_token_stats* token_stats(Trial& t) {
@@ -196,7 +263,7 @@ void linear_cross_entropy(Trial& t) {
   const Head h(t);
   const lk_cross_entropy_options& options = loss_options(t, h.classes);
   t.calls(lk_linear_cross_entropy,
-          {h.input, h.weight, h.target, t.output(float_type(t), loss_shape(options, h.rows)),
+          {h.input, h.weight, h.target(t), t.output(float_type(t), loss_shape(options, h.rows)),
            &options, &h.linear, token_stats(t)});
 }
 
@@ -205,22 +272,56 @@ void linear_cross_entropy_with_grad(Trial& t) {
   const lk_cross_entropy_options& options = loss_options(t, h.classes);
   const Sizes shape = loss_shape(options, h.rows);
   t.calls(lk_linear_cross_entropy_with_grad,
-          {h.input, h.weight, h.target, t.output(float_type(t), shape), h.grads(t), &options,
+          {h.input, h.weight, h.target(t), t.output(float_type(t), shape), h.grads(t), &options,
            &h.linear, upstream(t, shape), token_stats(t)});
 }
 
 void linear_token_logprobs(Trial& t) {
   const Head h(t);
-  t.calls(lk_linear_token_logprobs,
-          {h.input, h.weight, h.target, t.output(float_type(t), h.rows),
-           t.maybe() ? nullptr : t.output(float_type(t), h.rows), logprobs_options(t), &h.linear});
+  const Scoring s(t, h.rows, h.classes);
+  t.calls(lk_linear_token_logprobs, {h.input, h.weight, s.tokens, t.output(float_type(t), s.shape),
+                                     s.summary(t), s.forward(t), &h.linear});
 }
 
 void linear_token_logprobs_backward(Trial& t) {
   const Head h(t);
+  const Scoring s(t, h.rows, h.classes);
   t.calls(lk_linear_token_logprobs_backward,
-          {h.input, h.weight, h.target, upstream(t, h.rows), upstream(t, h.rows), h.grads(t),
-           logprobs_options(t), &h.linear});
+          {h.input, h.weight, s.tokens, upstream(t, s.shape), upstream(t, s.rows), h.grads(t),
+           s.backward(t), &h.linear});
+}
+
+const lk_model_head* model_head(Trial& t, const lk_const_view* hidden, const lk_const_view* weight,
+                                const lk_const_view* bias) {
+  lk_model_head& head = t.sized(lk_model_head_init);
+  head.hidden = hidden;
+  head.weight = weight;
+  head.bias = bias;
+  if (t.maybe()) head.logit_scale = 0.5;
+  if (t.maybe()) head.softcap = t.number(3.0);
+  t.may_spoil(head.hidden, head.weight, head.bias, head.logit_scale);
+  return &head;
+}
+
+template <bool kWithGrad>
+void linear_divergence(Trial& t) {
+  const Head h(t);
+  const Distillation d(t, h.rows, h.classes);
+  const lk_linear_grads* grads = kWithGrad ? h.grads(t) : nullptr;
+  const lk_model_head* student =
+      model_head(t, h.input, h.weight, std::exchange(h.linear.linear_bias, nullptr));
+  const lk_dtype dtype = h.linear.logits_dtype == nullptr ? float_type(t) : h.dtype;
+  const lk_const_view* hidden = values(t, dtype, joined(h.rows, {3}));
+  const lk_const_view* weight = values(t, dtype, {d.teacher_classes, 3});
+  const lk_model_head* teacher =
+      model_head(t, hidden, weight, t.maybe() ? values(t, dtype, {d.teacher_classes}) : nullptr);
+  const lk_view* loss = t.output(float_type(t), d.loss_shape);
+  const lk_view* entropy = t.maybe() ? t.output(float_type(t), h.rows) : nullptr;
+  if (!kWithGrad) {
+    return t.calls(lk_linear_divergence, {student, teacher, loss, &d.options, &h.linear, entropy});
+  }
+  t.calls(lk_linear_divergence_with_grad, {student, teacher, loss, grads, &d.options, &h.linear,
+                                           upstream(t, d.loss_shape), entropy});
 }
 
 }  // namespace
@@ -236,7 +337,11 @@ std::vector<COperator> loss_recipes() {
           {"linear_cross_entropy", linear_cross_entropy},
           {"linear_cross_entropy_with_grad", linear_cross_entropy_with_grad},
           {"linear_token_logprobs", linear_token_logprobs},
-          {"linear_token_logprobs_backward", linear_token_logprobs_backward}};
+          {"linear_token_logprobs_backward", linear_token_logprobs_backward},
+          {"divergence", divergence<false>},
+          {"divergence_with_grad", divergence<true>},
+          {"linear_divergence", linear_divergence<false>},
+          {"linear_divergence_with_grad", linear_divergence<true>}};
 }
 
 }  // namespace logitkit::test

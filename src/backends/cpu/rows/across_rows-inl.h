@@ -40,7 +40,7 @@ class PanelPasses {
 
   void scan(RowTile<Real>& tile, int64_t begin, int64_t count, TileStats<Real>& stats) {
     if (!holds_rows_) load_inputs(tile, begin, count);
-    job_.scan->scan_panel(block_of(begin, count, tile.size), stats);
+    job_.scan->scan_panel(block_of(begin, count, tile.size), tile, stats);
   }
 
   void write(const RowTile<Real>& tile, int64_t begin, int64_t count) {

@@ -35,7 +35,8 @@ class RowPasses {
     const auto is_dense = [&](const auto& operand) {
       return operand.tensor.dtype == stored && operand.tensor.stride == 1;
     };
-    is_direct_ = (kConvertsHalvesQuickly || stored == dtype_of<Real>()) &&
+    const bool takes_halves = kConvertsHalvesQuickly && !job.is_lean();
+    is_direct_ = (takes_halves || stored == dtype_of<Real>()) &&
                  (job.write == nullptr || is_dense(op_.output));
     for (int k = 0; k < job.num_inputs(); ++k) {
       is_direct_ = is_direct_ && is_dense(op_.inputs[k]) && !op_.maps[k].has_cap();
@@ -69,7 +70,7 @@ class RowPasses {
   void scan(RowTile<Real>& tile, int64_t begin, int64_t count, TileStats<Real>& stats) {
     for_each_group(tile, [&](const Run& rows) HWY_ATTR {
       if (is_long()) return scan_long_row(tile, rows, begin, count, stats);
-      job_.scan->scan_rows(block_to_scan(tile, rows, 0), tile.active, stats);
+      job_.scan->scan_rows(block_to_scan(tile, rows, 0), tile, stats);
     });
   }
 
@@ -204,7 +205,8 @@ class RowPasses {
     const int64_t first = begin / kBlock;
     const int64_t end = first + Pieces(count, kBlock).count();
     const int64_t whole = blocks_.length(end - 1) == kBlock ? end : end - 1;
-    const bool guessed = op_.may_guess && whole - first >= kFewestGuessedBlocks &&
+    const bool guessed = op_.may_guess && !job_.is_lean() &&
+                         whole - first >= kFewestGuessedBlocks &&
                          scan_guessed(tile, row, first, whole, stats);
     for (int64_t b = guessed ? whole : first; b < end; ++b)
       scan_exactly(tile, row, b, b == first, stats);
@@ -216,7 +218,7 @@ class RowPasses {
                     TileStats<Real>& scratch) {
     const int64_t p = row.at;
     write_deferred_before(p, b + 1);
-    job_.scan->scan_rows(block_to_scan(tile, row, b), tile.active, scratch);
+    job_.scan->scan_rows(block_to_scan(tile, row, b), tile, scratch);
     if (keeps_exps_) tile.references[p * blocks_.count() + b] = scratch.max[0][p];
     if (is_first) return copy_stats(*job_.scan, scratch, p, p + 1, total_);
     job_.scan->merge_row(scratch, p, total_);

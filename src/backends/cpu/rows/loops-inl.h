@@ -8,6 +8,9 @@
 // and for the second a struct with
 //   kInputs, kLogitInputs, kReadsOnlyExps, kIsLogitsGradient   as in Write
 //   operator()(elements)           one vector of the output
+//
+// Both structs may also define kIsLean. They are then compiled only for blocks of Real and for
+// exact maxima, which takes a fraction of the time, and half-precision rows go through a buffer.
 #if defined(LOGITKIT_CPU_ROWS_LOOPS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef LOGITKIT_CPU_ROWS_LOOPS_INL_H_
 #undef LOGITKIT_CPU_ROWS_LOOPS_INL_H_
@@ -34,7 +37,7 @@ struct Elements {
   Vec<Real> input[kMostInputs];  // Logits have been capped.
   Vec<Real> max[kMostInputs];    // In the first pass, a finite reference near a block's maximum.
   Vec<Real> exp[kMostInputs];    // exp(slope * (input - max)), in the second pass times exp_scale.
-  Vec<Real> factor[kMostFactors];  // RowTile::factors, in the second pass.
+  Vec<Real> factor[kMostFactors];  // RowTile::factors.
   int64_t first_class;
 
   // Looks each element's class up in a dense table.
@@ -77,10 +80,15 @@ struct ScaledExps {
   }
 };
 
+template <class Formulas>
+inline constexpr bool kAreLean = requires {
+  Formulas::kIsLean;
+};
+
 // Calls `visit(T{})` with the type of a Block's arrays.
-template <class Real, class Visitor>
+template <class Real, bool kIsLean = false, class Visitor>
 HWY_INLINE void visit_block_type(DType dtype, const Visitor& visit) {
-  if constexpr (kConvertsHalvesQuickly && sizeof(Real) == 4) {
+  if constexpr (kConvertsHalvesQuickly && sizeof(Real) == 4 && !kIsLean) {
     if (dtype == DType::kBFloat16) return visit(BFloat16{});
     if (dtype == DType::kFloat16) return visit(Float16{});
   }
@@ -168,16 +176,17 @@ class ScanLoops final : public Scan<Real> {
     this->num_inputs = Sums::kInputs;
     this->num_logit_inputs = kLogits;
     this->num_sums = Sums::kSums;
+    this->is_lean = kAreLean<Sums>;
   }
 
-  void scan_rows(const Block<Real>& block, const Real* active,
+  void scan_rows(const Block<Real>& block, const RowTile<Real>& tile,
                  TileStats<Real>& stats) const override {
-    visit_block_type<Real>(block.dtype, [&](auto type) HWY_ATTR {
-      scan_rows_of<decltype(type)>(block, active, stats);
-    });
+    visit_block_type<Real, kAreLean<Sums>>(
+        block.dtype, [&](auto type) HWY_ATTR { scan_rows_of<decltype(type)>(block, tile, stats); });
   }
 
-  void scan_panel(const Block<Real>& given, TileStats<Real>& stats) const override {
+  void scan_panel(const Block<Real>& given, const RowTile<Real>& tile,
+                  TileStats<Real>& stats) const override {
     const Block<Real> block = given;  // Copies stay in registers, because no store can alias them.
     const Sums sums = sums_;
     const Exp2<Real> exp[] = {Exp2(maps_[0].slope_log2), Exp2(maps_[1].slope_log2)};
@@ -193,6 +202,8 @@ class ScanLoops final : public Scan<Real> {
       for (int half = 0; half < 2; ++half) {
         for (int k = 0; k < kLogits; ++k)
           at[half].max[k] = shift_of_lanes(load(stats.max[k] + p + half * kN));
+        for (int j = 0; j < kMostFactors && kAreLean<Sums>; ++j)
+          at[half].factor[j] = load(tile.factors[j] + p + half * kN);
       }
       for (int64_t c = 0; c < block.num_classes;) {
         Lanes group[2];
@@ -230,9 +241,11 @@ class ScanLoops final : public Scan<Real> {
 
   void sum_guessed(const Block<Real>& block, const GuessedExp<Real>* exp,
                    GuessedSums* parts) const override {
-    visit_block_type<Real>(block.dtype, [&](auto type) HWY_ATTR {
-      sum_guessed_of<decltype(type)>(block, exp, parts, NoWork());
-    });
+    if constexpr (!kAreLean<Sums>) {
+      visit_block_type<Real>(block.dtype, [&](auto type) HWY_ATTR {
+        sum_guessed_of<decltype(type)>(block, exp, parts, NoWork());
+      });
+    }
   }
 
   // `interleaved_work(c)` is called before each group of vectors, with its first class in the
@@ -272,7 +285,7 @@ class ScanLoops final : public Scan<Real> {
                   part.sum_exp[k]};
       total.sum_exp_others[k][p] += part.sum_exp[k] * rises[k].decay;
     }
-    Sums::rescale(rises, part.sums);
+    sums_.rescale(rises, part.sums);
     for (int j = 0; j < Sums::kSums; ++j) total.sums[j][p] += part.sums[j];
   }
 
@@ -308,8 +321,8 @@ class ScanLoops final : public Scan<Real> {
 
   // Only the part with the lower maximum decays, by `decay_of(input, drop)`.
   template <class DecayOf>
-  static HWY_INLINE void merge(const TileStats<Real>& part, int64_t p, TileStats<double>& total,
-                               const LogitMap<Real>* maps, const DecayOf& decay_of) {
+  HWY_INLINE void merge(const TileStats<Real>& part, int64_t p, TileStats<double>& total,
+                        const LogitMap<Real>* maps, const DecayOf& decay_of) const {
     Rise of_total[kLogits];
     Rise of_part[kLogits];
     for (int k = 0; k < kLogits; ++k) {
@@ -334,8 +347,8 @@ class ScanLoops final : public Scan<Real> {
       total_sums[j] = total.sums[j][p];
       part_sums[j] = part.sums[j][p];
     }
-    Sums::rescale(of_total, total_sums);
-    Sums::rescale(of_part, part_sums);
+    sums_.rescale(of_total, total_sums);
+    sums_.rescale(of_part, part_sums);
     for (int j = 0; j < Sums::kSums; ++j) total.sums[j][p] = total_sums[j] + part_sums[j];
   }
 
@@ -391,8 +404,9 @@ class ScanLoops final : public Scan<Real> {
   }
 
   template <class T>
-  HWY_NOINLINE void scan_rows_of(const Block<Real>& given, const Real* active,
+  HWY_NOINLINE void scan_rows_of(const Block<Real>& given, const RowTile<Real>& tile,
                                  TileStats<Real>& stats) const {
+    const Real* active = tile.active;
     const Block<Real> block = given;
     const Sums sums = sums_;
     const Exp2<Real> exp[] = {Exp2(maps_[0].slope_log2), Exp2(maps_[1].slope_log2)};
@@ -409,6 +423,8 @@ class ScanLoops final : public Scan<Real> {
     for (int64_t row = 0, p = block.first_position; row < block.num_positions; ++row, ++p) {
       Elements<Real, false> at;
       for (int k = 0; k < kLogits; ++k) at.max[k] = shift_of_lanes(splat(stats.max[k][p]));
+      for (int j = 0; j < kMostFactors && kAreLean<Sums>; ++j)
+        at.factor[j] = splat(tile.factors[j][p]);
       const Lanes total = active[p] == 1 ? sum_row<T>(block, row, sums, exp, at) : Lanes();
       for (int i = 0; i < Lanes::kCount; ++i) store(total.lanes[i], totals[i] + row * kN);
     }
@@ -439,7 +455,7 @@ class WriteLoops final : public Write<Real> {
   }
 
   void write_rows(const Block<Real>& block, const RowTile<Real>& tile) const override {
-    visit_block_type<Real>(block.dtype, [&](auto type) HWY_ATTR {
+    visit_block_type<Real, kAreLean<Formula>>(block.dtype, [&](auto type) HWY_ATTR {
       if constexpr (Formula::kReadsOnlyExps) {
         if (block.exps.data != nullptr) return write_rows_of<decltype(type), true>(block, tile);
       }
@@ -585,6 +601,7 @@ class WriteLoops final : public Write<Real> {
 template <class Real, class Sums, class Formula>
 void reduce_rows(Runtime& runtime, const RowOperator<Real>& op, const Sums& sums, bool scans,
                  const Formula& formula, bool writes) {
+  static_assert(kAreLean<Sums> == kAreLean<Formula>);
   const ScanLoops<Real, Sums> scan(op, sums);
   const WriteLoops<Real, Sums, Formula> write(op, scan, formula);
   run_passes<Real>(runtime, op, scans ? &scan : nullptr, writes ? &write : nullptr);

@@ -1,4 +1,4 @@
-// The row reduction under the loss, the softmax family and entropy.
+// The row reduction under the loss, the softmax family, entropy and the divergence.
 //
 // The first pass scans each row for its statistics: the maximum, the sum of the other exponentials,
 // and any further sums that the operator defines. The operator turns these into its results for
@@ -28,8 +28,8 @@ namespace logitkit::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kBlock = 1024;
 
 inline constexpr int kMostInputs = 2;
-inline constexpr int kMostSums = 2;
-inline constexpr int kMostFactors = 2;
+inline constexpr int kMostSums = 3;
+inline constexpr int kMostFactors = 4;
 
 // The statistics of each position of a tile. The first two are as in RowStats, for each input that
 // holds logits, with one difference. In a long row `max` may be a logit that lies below the
@@ -64,6 +64,7 @@ struct RowTile : TilePositions {
   Real active[kTilePositions];
   // What Elements::exp is multiplied by in the second pass.
   Real exp_scale[kMostInputs][kTilePositions];
+  // For the second pass. `open` may set them for the first too, if its formulas are lean.
   Real factors[kMostFactors][kTilePositions];
   // If RowOperator::has_targets: a class, or a negative number, and the output at that class.
   int64_t target[kTilePositions];
@@ -122,11 +123,13 @@ class Scan {
   int num_inputs;
   int num_logit_inputs;  // The inputs that have a maximum and exponentials. They come first.
   int num_sums;
+  bool is_lean;  // Whether it takes only blocks of Real, and has no sum_guessed.
 
   // These two set the statistics of the block's positions to those of the block alone.
-  virtual void scan_rows(const Block<Real>& block, const Real* active,
+  virtual void scan_rows(const Block<Real>& block, const RowTile<Real>& tile,
                          TileStats<Real>& stats) const = 0;
-  virtual void scan_panel(const Block<Real>& block, TileStats<Real>& stats) const = 0;
+  virtual void scan_panel(const Block<Real>& block, const RowTile<Real>& tile,
+                          TileStats<Real>& stats) const = 0;
   // For one row and a multiple of kBlock classes: writes one of `parts` for each kBlock. `exp` has
   // an entry for each logit input.
   virtual void sum_guessed(const Block<Real>& block, const GuessedExp<Real>* exp,

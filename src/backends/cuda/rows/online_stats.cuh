@@ -46,16 +46,21 @@ __device__ void raise_max(const Op& op, Stats& stats, int i, Real max) {
   stats.max[i] = max;
 }
 
+// The same for the largest of the logits `x`. It skips a NaN, which then shows in the sum.
+template <class Op, class Stats, class Real, int kCount>
+__device__ void raise_max_to(const Op& op, Stats& stats, int i, const Real (&x)[kCount]) {
+  Real max = stats.max[i];
+#pragma unroll
+  for (const Real each : x) max = std::fmax(max, each);
+  raise_max(op, stats, i, max);
+}
+
 // Adds the logits `x` to softmax `i`, and gives exps = exp(slope * (x - max)) for the new maximum.
 // Returns how many of them equal that maximum.
 template <class Op, class Stats, class Real, int kCount>
 __device__ Real add_logits(const Op& op, Stats& stats, int i, const Real (&x)[kCount],
                            Real (&exps)[kCount]) {
-  Real max = stats.max[i];
-#pragma unroll
-  for (const Real each : x)
-    max = std::fmax(max, each);  // Skips a NaN, which then shows in the sum.
-  raise_max(op, stats, i, max);
+  raise_max_to(op, stats, i, x);
   const Real shift = shift_of(stats.max[i]);
   // The pack is summed by itself, because the running sum would round each tiny term away.
   Real ties = 0;
