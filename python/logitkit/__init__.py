@@ -13,6 +13,7 @@ from logitkit._argmax import min as min
 from logitkit._check_indices import check_indices
 from logitkit._compare import Comparison, compare
 from logitkit._cross_entropy import cross_entropy, cross_entropy_loss, cross_entropy_with_grad
+from logitkit._divergence import divergence, linear_divergence
 from logitkit._errors import DeviceError, Error
 from logitkit._errors import IndexError as IndexError
 from logitkit._errors import TypeError as TypeError
@@ -30,13 +31,14 @@ from logitkit._sample import (
     sampling_probs,
 )
 from logitkit._softmax import log_softmax, logsumexp, softmax
-from logitkit._token_logprobs import linear_token_logprobs, token_logprobs
+from logitkit._token_logprobs import LogprobStats, linear_token_logprobs, token_logprobs
 from logitkit._topk import ValuesAndIndices, topk
 
 if TYPE_CHECKING:
     from logitkit import distributed as distributed
     from logitkit import hf as hf
     from logitkit import nn as nn
+    from logitkit import trl as trl
 
 __version__: str = _version
 
@@ -46,6 +48,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Info",
+    "LogprobStats",
     "SampleResult",
     "SampleStatus",
     "Sampler",
@@ -61,12 +64,14 @@ __all__ = [
     "cross_entropy_loss",
     "cross_entropy_with_grad",
     "deferred_checks",
+    "divergence",
     "embedding",
     "gather",
     "index",
     "index_select",
     "info",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_token_logprobs",
     "log_softmax",
     "logsumexp",
@@ -80,7 +85,7 @@ __all__ = [
     "topk",
 ]
 
-_NEED_TORCH = ("distributed", "hf", "nn")
+_NEED_TORCH = ("distributed", "hf", "nn", "trl")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """What the operators with a fused head share: their parameters, and the matmul that C++ calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -8,25 +8,23 @@ import numpy as np
 from logitkit import _fakes, _options
 from logitkit._arrays import NumpyArray
 from logitkit._definition import Gradients
-from logitkit._kinds import FLAG, FLOAT_DTYPE, FLOATS, INTEGER, optional
+from logitkit._kinds import FLAG, FLOAT_DTYPE, FLOATS, INTEGER, Kind, optional
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-TENSORS = ("input", "linear_weight", "linear_bias")
-# _torch/head.py sets "autocast" and "half_weight_grad".
-PARAMETERS = {
-    "input": FLOATS,
-    "linear_weight": FLOATS,
-    "linear_bias": optional(FLOATS),
-    "logits_dtype": FLOAT_DTYPE,
-    "workspace_bytes": optional(INTEGER),
-    # The dtype to cast the tensors to. The operator does so itself, so that no copy is saved.
-    "autocast": FLOAT_DTYPE,
-    # Whether the weight's gradient is written in half precision at once, with no float32 sum. It
-    # is an argument so that a compiled graph and its kernel agree on that dtype.
-    "half_weight_grad": FLAG,
-}
+
+class Names(NamedTuple):
+    """What an operator calls the tensors of a head."""
+
+    input: str
+    weight: str
+    bias: str
+
+
+TENSORS = Names("input", "linear_weight", "linear_bias")
+STUDENT = Names("student_hidden", "student_weight", "student_bias")
+TEACHER = Names("teacher_hidden", "teacher_weight", "teacher_bias")
 
 # NumPy cannot add a product to an array, so it goes through a temporary of this many columns.
 _ADDED_COLUMNS = 2048
@@ -41,6 +39,34 @@ class Matmul(NamedTuple):
     takes_tensors: bool
     half_to_half: bool
     half_to_float: bool
+
+
+def parameters(names: Names) -> dict[str, Kind]:
+    """The first parameters of an operator. _torch/head.py sets the last two."""
+    return {
+        names.input: FLOATS,
+        names.weight: FLOATS,
+        names.bias: optional(FLOATS),
+        "logits_dtype": FLOAT_DTYPE,
+        "workspace_bytes": optional(INTEGER),
+        # The dtype to cast the tensors to. The operator does so itself, so that no copy is saved.
+        "autocast": FLOAT_DTYPE,
+        # Whether the weight's gradient is written in half precision at once, with no float32 sum.
+        # It is an argument so that a compiled graph and its kernel agree on that dtype.
+        "half_weight_grad": FLAG,
+    }
+
+
+def early_flags(names: Names) -> dict[str, Kind]:
+    """The flags for the gradients that a loss's forward call computes. _torch/head.py sets them."""
+    return {f"{name}_grad_is_early": FLAG for name in names}
+
+
+def gradients(names: Names, more_results: Sequence[str] = ()) -> Gradients:
+    def fake(**arguments: "Tensor") -> object:
+        return fake_grads(names, "_needs_grad", arguments)
+
+    return Gradients(names, more_results=more_results, fake=fake)
 
 
 def budget(op: str, workspace_bytes: object) -> int | None:
@@ -62,30 +88,16 @@ def fits_one_chunk(
 
 
 def fake_grads(
-    wanted: Sequence[object],
-    input: "Tensor",
-    linear_weight: "Tensor",
-    linear_bias: "Tensor | None",
-    half_weight_grad: bool,
-    **_: object,
+    names: Names, suffix: str, arguments: "Mapping[str, Tensor]"
 ) -> tuple["Tensor | None", ...]:
-    """The gradients of TENSORS, before they are rounded to those tensors' dtypes."""
+    """The gradient of each tensor whose flag "<name><suffix>" is set, before it is rounded."""
+    input = arguments[names.input]
     real = _fakes.real_dtype(input)
-    dtypes = real, linear_weight.dtype if half_weight_grad else real, real
+    dtypes = real, arguments[names.weight].dtype if arguments["half_weight_grad"] else real, real
     return tuple(
-        _fakes.empty(input, tensor.shape, dtype) if is_wanted and tensor is not None else None
-        for tensor, is_wanted, dtype in zip(
-            (input, linear_weight, linear_bias), wanted, dtypes, strict=True
-        )
+        _fakes.empty(input, arguments[name].shape, dtype) if arguments[name + suffix] else None
+        for name, dtype in zip(names, dtypes, strict=True)
     )
-
-
-def _fake_backward(**arguments: object) -> object:
-    wanted = [arguments[f"{name}_needs_grad"] for name in TENSORS]
-    return fake_grads(wanted, **arguments)  # type: ignore[arg-type]
-
-
-GRADIENTS = Gradients(TENSORS, fake=_fake_backward)
 
 
 # NaN and overflow are results here, as they are in the kernels.

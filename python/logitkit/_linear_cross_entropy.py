@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from torch import Tensor
     from typing_extensions import Unpack
 
-# _torch/head.py sets the flags for the gradients that the forward call computes.
 PARAMETERS = {
-    **_head.PARAMETERS,
+    **_head.parameters(_head.TENSORS),
     **LOSS_PARAMETERS,
     "return_stats": FLAG,
-    **{f"{name}_grad_is_early": FLAG for name in _head.TENSORS},
+    **_head.early_flags(_head.TENSORS),
 }
 RESULTS = ("loss", "counted", "correct", "entropy", *[f"{name}_grad" for name in _head.TENSORS])
+GRADIENTS = _head.gradients(_head.TENSORS)
 
 
 class TokenStats(NamedTuple):
@@ -138,18 +138,17 @@ def _fake(
     logits_dtype: "torch.dtype | None",
     out_dtype: "torch.dtype | None",
     return_stats: bool,
-    **others: object,
+    **others: "Tensor",
 ) -> tuple["Tensor | None", ...]:
     shape = input.shape[:-1] if reduction == "none" else ()
     stats = "int64", "int64", _fakes.real_dtype(input)
-    early = [others[f"{name}_grad_is_early"] for name in _head.TENSORS]
     return (
         _fakes.empty(input, shape, out_dtype or logits_dtype),
         *[_fakes.empty(input, (), dtype) if return_stats else None for dtype in stats],
-        *_head.fake_grads(early, input, **others),  # type: ignore[arg-type]
+        *_head.fake_grads(_head.TENSORS, "_grad_is_early", {"input": input, **others}),
     )
 
 
 _LINEAR_CROSS_ENTROPY = Operator[Results](
-    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, _head.GRADIENTS, autocast_bytes=4
+    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, GRADIENTS, autocast_bytes=4
 )

@@ -19,22 +19,28 @@ TokenLogprobsOptions read_logprobs_options(Invocation& call) {
   return {.temperature = call.get<double>("temperature"),
           .logit_scale = call.get<double>("logit_scale"),
           .softcap = call.optional<double>("softcap"),
-          .ignore_index = call.get<int64_t>("ignore_index")};
+          .ignore_index = call.get<int64_t>("ignore_index"),
+          .support = call.optional_input("support")};
 }
 
 TokenLogprobs logprobs_outputs(Invocation& call) {
   TokenLogprobs outputs{call.output("logprobs")};
-  if (call.flag("entropy")) outputs.entropy = call.output("entropy");
+  if (call.flag("entropy") || call.flag("return_stats")) outputs.entropy = call.output("entropy");
+  if (call.flag("return_stats")) {
+    outputs.is_top1 = call.output("is_top1");
+    outputs.mean_logit = call.output("mean_logit");
+    outputs.log_sum_sq_probs = call.output("log_sum_sq_probs");
+  }
   return outputs;
 }
 
 // Autograd passes None for a result that the loss did not use.
 TokenLogprobsUpstream read_logprobs_upstream(Invocation& call) {
-  TokenLogprobsUpstream upstream{0.0};
-  if (const auto of_logprobs = call.optional_input("upstream")) upstream.logprobs = *of_logprobs;
-  if (const auto of_entropy = call.optional_input("entropy_upstream"))
-    upstream.entropy = *of_entropy;
-  return upstream;
+  const auto read = [&](const char* name) -> std::optional<NumberOrView> {
+    return call.optional_input(name);
+  };
+  return {read("upstream").value_or(0.0), read("entropy_upstream"), read("mean_logit_upstream"),
+          read("log_sum_sq_probs_upstream")};
 }
 
 }  // namespace logitkit::python

@@ -95,6 +95,27 @@ OPERATORS = {
     "linear_token_logprobs": Operator(
         "head", lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.classes)
     ),
+    "token_logprobs of lists": Operator(
+        "loss",
+        lambda b: lk.token_logprobs(
+            b.logits, b.columns[:, :3], support=b.columns, return_stats=True
+        ),
+    ),
+    "linear_token_logprobs of lists": Operator(
+        "head", lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.columns[:, -3:])
+    ),
+    "divergence": Operator(
+        "loss",
+        lambda b: lk.divergence(b.logits, b.logits / 2, beta=0.5, mask=b.mask[:, 0]),
+        lambda b: lk.divergence(b.logits, b.logits, mask=b.mask),
+    ),
+    "linear_divergence": Operator(
+        "head",
+        lambda b: lk.linear_divergence(
+            b.hidden, b.head, b.hidden[:, 1:], b.head[:, 1:], entropy=True
+        ),
+        lambda b: lk.linear_divergence(b.hidden, b.head, b.hidden, b.head[1:]),
+    ),
     "embedding": Operator("ids", lambda b: lk.embedding(b.rows, b.logits)),
     "index_select": Operator("ids", lambda b: lk.index_select(b.logits, 1, b.columns[-1])),
     "gather": Operator("ids", lambda b: lk.gather(b.logits, 1, b.columns)),

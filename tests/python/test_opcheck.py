@@ -20,6 +20,7 @@ MORE_CALLS = [
         b.hidden, b.head, b.classes, linear_bias=b.head[:, 0], reduction="none"
     ),
     lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.classes, entropy=True),
+    lambda b: lk.linear_divergence(b.hidden, b.head, b.hidden, -b.head, reduction="none"),
     lambda b: lk.index(b.logits, b.mask),
     lambda b: lk.Sampler(seed=1).sample_with_logprobs(b.logits),
     lambda b: lk.cross_entropy_with_grad(b.logits, b.classes, out=torch.empty_like(b.logits)),

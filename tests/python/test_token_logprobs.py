@@ -114,3 +114,49 @@ def test_compiles_whole_and_refuses_double_backward(device, entropy):
     torch.testing.assert_close(torch.autograd.grad(compiled(logits), logits)[0], eager)
     with pytest.raises(RuntimeError, match="double backward"):
         eager.sum().backward()
+
+
+def lists_by_pytorch(logits, ids, support):
+    logs = scoring = logits.log_softmax(-1)
+    if support is not None:
+        allowed = (support.unsqueeze(-1) == torch.arange(logits.shape[-1]).to(ids)).any(-2)
+        scoring = logits.masked_fill(~allowed, -torch.inf).log_softmax(-1)
+    return (
+        scoring.gather(-1, ids.clamp(min=0)).masked_fill(ids < 0, 0),
+        -(logs.exp() * logs).sum(-1),
+        logits.mean(-1),
+        (2 * logs).logsumexp(-1),
+        ids == logits.argmax(-1, keepdim=True),
+    )
+
+
+@pytest.mark.parametrize("way", ["logits", "head", "compiled"])
+@pytest.mark.parametrize("has_support", [False, True])
+def test_lists_of_ids_and_their_statistics_are_pytorchs(device, way, has_support):
+    hidden = torch.randn(2, 5, 8, device=device, dtype=torch.float64, requires_grad=True)
+    head = torch.randn(40, 8, device=device, dtype=torch.float64, requires_grad=True)
+    ids = torch.randint(40, (2, 5, 6), device=device)
+    ids[..., 1], ids[0, :, 2] = (hidden @ head.T).argmax(-1), -100
+    support = torch.cat([ids[..., :4], ids[..., :2] // 2], -1) if has_support else None
+    options = {"temperature": 0.7, "softcap": 9.0, "support": support, "return_stats": True}
+
+    def ours():
+        if way == "logits":
+            return lk.token_logprobs(hidden @ head.T, ids, **options)
+        return lk.linear_token_logprobs(hidden, head, ids, **options)
+
+    call = torch.compile(ours, fullgraph=True, backend="aot_eager") if way == "compiled" else ours
+    logprobs, stats = call()
+    results = logprobs, *stats
+    expected = lists_by_pytorch(9 * torch.tanh(hidden @ head.T / 9) / 0.7, ids, support)
+    torch.testing.assert_close(results, expected)
+    upstreams = [torch.randn_like(result) for result in results[:4]]
+    torch.testing.assert_close(
+        torch.autograd.grad(results[:4], (hidden, head), upstreams),
+        torch.autograd.grad(expected[:4], (hidden, head), upstreams),
+    )
+
+
+def test_the_statistics_already_hold_the_entropy():
+    with pytest.raises(lk.ValueError, match="entropy is set together with return_stats"):
+        lk.token_logprobs(torch.zeros(2), 0, entropy=True, return_stats=True)

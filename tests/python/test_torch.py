@@ -229,7 +229,7 @@ def test_every_backward_reads_an_upstream_at_an_odd_byte(lone_rank):
             )
             assert_same(name, actual, expected)
             differentiated += 1
-    assert differentiated == 19
+    assert differentiated == 23
 
 
 def test_an_upstream_of_lazy_zeros_gives_zeros(batch):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -19,18 +19,6 @@ from logitkit._torch import forks, tensors
 from logitkit._torch.operators import Context, DifferentiableOperator, Results, Tensors
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class Operands(NamedTuple):
-    input: Tensor
-    linear_weight: Tensor
-    autocast: torch.dtype | None
-    logits_dtype: torch.dtype | None
-    workspace_bytes: int | None
-
-    def dtype(self) -> torch.dtype:
-        """The dtype of the matmuls' operands. torch 2.10 cannot trace it as a property."""
-        return self.autocast or self.input.dtype
 
 
 class _HeadContext(Context, Protocol):
@@ -44,24 +32,27 @@ class HeadOperator(DifferentiableOperator):
 
     def accept(self, given: Arguments) -> Arguments:
         arguments = super().accept(given)
-        head = _operands(**arguments)  # type: ignore[arg-type]
-        arguments["autocast"] = head.autocast
-        arguments["half_weight_grad"] = _needs_no_weight_sum(head)
-        if "loss" in self.definition.results:
-            if head.autocast is not None and arguments["out_dtype"] is None:
-                arguments["out_dtype"] = torch.float32
-            # In float16 most of a gradient rounds to zero unless it waits for the loss scale.
-            early = arguments["reduction"] != "none" and head.dtype() != torch.float16
-            if early and arguments["is_recorded"]:
-                for name in _head.TENSORS:
-                    arguments[f"{name}_grad_is_early"] = tensors.requires_grad(arguments[name])
+        names = self.gradients.of
+        input = cast(Tensor, arguments[names[0]])
+        casts = _arrays.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
+        autocast = torch.get_autocast_dtype(input.device.type) if casts else None
+        dtype = autocast or input.dtype
+        arguments["autocast"] = autocast
+        arguments["half_weight_grad"] = _needs_no_weight_sum(input, names[1], dtype, arguments)
+        if casts and arguments.get("out_dtype", dtype) is None:
+            arguments["out_dtype"] = torch.float32
+        # In float16 most of a gradient rounds to zero unless it waits for the loss scale.
+        early = arguments.get("reduction", "none") != "none" and dtype != torch.float16
+        if early and arguments["is_recorded"]:
+            for name in names:
+                arguments[f"{name}_grad_is_early"] = tensors.requires_grad(arguments[name])
         return arguments
 
     def save(self, ctx: Context, inputs: Sequence[object], results: Results) -> None:
         super().save(ctx, inputs, results)
         context = cast(_HeadContext, ctx)
         named = dict(zip(self.definition.results, results, strict=True))
-        early = [named.get(f"{name}_grad") for name in _head.TENSORS]
+        early = [named.get(f"{name}_grad") for name in self.gradients.of]
         context.early_grads = early if any(grad is not None for grad in early) else None
         context.deferred = checks_are_deferred()
         ranks = dict(zip(self.definition.parameters, inputs, strict=True)).get("ranks")
@@ -83,30 +74,20 @@ class HeadOperator(DifferentiableOperator):
         ]
 
 
-def _operands(
-    input: Tensor,
-    linear_weight: Tensor,
-    logits_dtype: torch.dtype | None,
-    workspace_bytes: int | None,
-    **_: object,
-) -> Operands:
-    casts = _arrays.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
-    autocast = torch.get_autocast_dtype(input.device.type) if casts else None
-    return Operands(input, linear_weight, autocast, logits_dtype, workspace_bytes)
-
-
-def _needs_no_weight_sum(head: Operands) -> bool:
+def _needs_no_weight_sum(
+    input: Tensor, weight_name: str, dtype: torch.dtype, arguments: Arguments
+) -> bool:
     """With a single chunk, one matmul gives the whole gradient of a half-precision weight."""
-    input, weight = head.input, head.linear_weight
-    if head.dtype().itemsize != 2 or weight.dtype != head.dtype() or weight.dim() != 2:
+    weight = cast(Tensor, arguments[weight_name])
+    if dtype.itemsize != 2 or weight.dtype != dtype or weight.dim() != 2:
         return False
     # Float32 logits come with a half-precision copy of their gradient.
-    row_bytes = weight.shape[0] * (6 if head.logits_dtype == torch.float32 else 2)
+    row_bytes = weight.shape[0] * (6 if arguments["logits_dtype"] == torch.float32 else 2)
     fits = _head.fits_one_chunk(
-        math.prod(input.shape[:-1]),
+        math.prod(input.shape[:-1]) * (2 if _head.TEACHER.input in arguments else 1),
         weight.shape[1],
         row_bytes,
-        head.workspace_bytes,
+        cast("int | None", arguments["workspace_bytes"]),
         input.device.type,
     )
     if not torch.compiler.is_compiling():

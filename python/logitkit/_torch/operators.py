@@ -142,9 +142,7 @@ class DifferentiableOperator(TorchOperator):
         differentiable ones.
         """
         outputs = self._apply(*inputs[self._differentiable], (inputs, results))
-        if type(results) is tuple and self._num_outputs == 1:
-            return outputs, *results[1:]
-        return outputs
+        return (*outputs, *results[self._num_outputs :]) if type(results) is tuple else outputs
 
     def _make_function(self) -> type[torch.autograd.Function]:
         """An autograd.Function without `setup_context`, which would cost 10 µs a call."""
@@ -156,7 +154,7 @@ class DifferentiableOperator(TorchOperator):
             inputs, results = arguments[-1]
             self.save(ctx, inputs, results)
             ctx.set_materialize_grads(wants_zeros)
-            return results[0] if self._num_outputs == 1 and type(results) is tuple else results
+            return results[: self._num_outputs] if type(results) is tuple else results
 
         def backward(ctx: Context, *upstreams: Tensor | None) -> Tensors:
             if upstreams[0] is None and all(upstream is None for upstream in upstreams):

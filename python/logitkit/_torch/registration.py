@@ -54,18 +54,18 @@ def register(
 def without_absent(results: object) -> object:
     """Puts None in the place of each result that a registered operator has left out.
 
-    Such an operator must return a tensor for every result, so it returns an empty bool tensor for
+    Such an operator must return a tensor for every result, so it returns an empty int8 tensor for
     an absent one. No operator with several results has a real result of that dtype.
     """
     if not isinstance(results, tuple):
         return results
-    return tuple(None if result.dtype == torch.bool else result for result in results)
+    return tuple(None if result.dtype == torch.int8 else result for result in results)
 
 
 def _with_absent(results: object, first: object) -> object:
     if not (isinstance(results, tuple) and isinstance(first, Tensor)):
         return results
-    return tuple(first.new_empty(0, dtype=torch.bool) if x is None else x for x in results)
+    return tuple(first.new_empty(0, dtype=torch.int8) if x is None else x for x in results)
 
 
 def _register(

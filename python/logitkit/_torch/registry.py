@@ -8,7 +8,7 @@ from logitkit._torch.operators import DifferentiableOperator, TorchOperator
 def for_tensors(definition: Definition) -> TorchOperator:
     if definition.gradients is None:
         return TorchOperator(definition)
-    has_head = "linear_weight" in definition.parameters
+    has_head = "half_weight_grad" in definition.parameters
     return (HeadOperator if has_head else DifferentiableOperator)(definition, definition.gradients)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from logitkit import _errors, _head, _linear_cross_entropy, _masked
+from logitkit import _errors, _linear_cross_entropy, _masked
 from logitkit._arrays import ArrayLike
 from logitkit._cross_entropy import autocast_loss
 from logitkit._definition import Arguments, Definition, Gradients
@@ -35,7 +35,7 @@ _HEAD_LOSS = registry.for_tensors(
         "vocab_parallel_linear_cross_entropy",
         {**_linear_cross_entropy.PARAMETERS, "ranks": ANYTHING},
         _linear_cross_entropy.RESULTS,
-        gradients=_head.GRADIENTS,
+        gradients=_linear_cross_entropy.GRADIENTS,
     )
 )
 
