@@ -260,6 +260,29 @@ sized!(lk_token_logprobs_options_init, TokenLogprobsOptions<'a> {
     logit_scale: f64,
     softcap: Option<&'a f64>,
     ignore_index: i64,
+    support: Option<&'a In<'a>>,
+    is_top1: Option<&'a Out<'a>>,
+    mean_logit: Option<&'a Out<'a>>,
+    log_sum_sq_probs: Option<&'a Out<'a>>,
+    mean_logit_upstream: Option<&'a Number<'a>>,
+    log_sum_sq_probs_upstream: Option<&'a Number<'a>>,
+});
+
+sized!(lk_divergence_options_init, DivergenceOptions<'a> {
+    beta: f64,
+    temperature: f64,
+    mask: Option<&'a In<'a>>,
+    reduction: i32,
+    normalizer: Option<&'a Number<'a>>,
+    vocab_size: Option<&'a i64>,
+});
+
+sized!(lk_model_head_init, ModelHead<'a> {
+    hidden: Option<&'a In<'a>>,
+    weight: Option<&'a In<'a>>,
+    bias: Option<&'a In<'a>>,
+    logit_scale: f64,
+    softcap: Option<&'a f64>,
 });
 
 sized!(lk_linear_options_init, LinearOptions<'a> {
@@ -489,6 +512,43 @@ extern "C" {
         grads: &LinearGrads,
         options: &TokenLogprobsOptions,
         linear: &LinearOptions,
+    ) -> Status;
+
+    pub fn lk_divergence(
+        context: Context,
+        student: &In,
+        teacher: &In,
+        loss: &Out,
+        options: &DivergenceOptions,
+    ) -> Status;
+    pub fn lk_divergence_with_grad(
+        context: Context,
+        student: &In,
+        teacher: &In,
+        loss: &Out,
+        grad: &Out,
+        options: &DivergenceOptions,
+        upstream: &Number,
+    ) -> Status;
+    pub fn lk_linear_divergence(
+        context: Context,
+        student: &ModelHead,
+        teacher: &ModelHead,
+        loss: &Out,
+        options: &DivergenceOptions,
+        linear: &LinearOptions,
+        entropy: Option<&Out>,
+    ) -> Status;
+    pub fn lk_linear_divergence_with_grad(
+        context: Context,
+        student: &ModelHead,
+        teacher: &ModelHead,
+        loss: &Out,
+        grads: &LinearGrads,
+        options: &DivergenceOptions,
+        linear: &LinearOptions,
+        upstream: &Number,
+        entropy: Option<&Out>,
     ) -> Status;
 
     pub fn lk_check_indices(

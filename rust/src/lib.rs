@@ -17,6 +17,7 @@
 mod compare;
 mod context;
 mod cross_entropy;
+mod divergence;
 mod element;
 mod error;
 #[doc(hidden)]
@@ -31,12 +32,13 @@ mod token_logprobs;
 pub use compare::{CompareOptions, CompareRule, Comparison};
 pub use context::{info, Context, Info};
 pub use cross_entropy::{CrossEntropyOptions, Reduction};
+pub use divergence::{DivergenceOptions, ModelHead};
 pub use element::{Bf16, Element, Float, Id, Mask, F16};
 pub use error::{Error, ErrorKind, ErrorValue, Result};
 pub use linear_cross_entropy::{has_builtin_matmul, Linear, LinearGrads, LinearLoss};
 pub use sample::{Ids, OnInvalid, SampleOptions, SampleStatus, Sampler, Samples};
 pub use tensor::{Tensor, View};
-pub use token_logprobs::{TokenLogprobs, TokenLogprobsOptions};
+pub use token_logprobs::{TokenLogprobs, TokenLogprobsOptions, TokenLogprobsUpstream};
 
 /// What logitkit-candle builds on. It is no part of the public interface, and changes without notice.
 #[doc(hidden)]

@@ -3,10 +3,7 @@
 use crate::element::sealed::Sealed;
 use crate::ffi::{self, call};
 use crate::tensor::{saturated, Output, ViewMut};
-use crate::{
-    Context, CrossEntropyOptions, Float, Id, Result, Tensor, TokenLogprobs, TokenLogprobsOptions,
-    View,
-};
+use crate::{Context, CrossEntropyOptions, Float, Id, Result, Tensor, View};
 
 /// Whether the library finds oneDNN, or on macOS Accelerate, on this machine. If not, the `linear_`
 /// methods fail with [`ErrorKind::Device`](crate::ErrorKind::Device).
@@ -40,7 +37,7 @@ impl<'a, T: Float> Linear<'a, T> {
         }
     }
 
-    fn with_raw<R>(&self, call: impl FnOnce(&ffi::In, &ffi::LinearOptions) -> R) -> R {
+    pub(crate) fn with_raw<R>(&self, call: impl FnOnce(&ffi::In, &ffi::LinearOptions) -> R) -> R {
         let bias = self.bias.map(View::vector);
         call(
             &self.weight.raw(),
@@ -66,7 +63,7 @@ pub struct LinearGrads<'a, T> {
 }
 
 impl<'a, T: Float> LinearGrads<'a, T> {
-    fn with_raw(
+    pub(crate) fn with_raw(
         self,
         input: &View<T>,
         linear: &Linear<T>,
@@ -178,64 +175,6 @@ impl Context {
                         )
                     })
                 })
-            })
-        })
-    }
-
-    /// [`token_logprobs`](Self::token_logprobs) of hidden states that go through `linear`.
-    pub fn linear_token_logprobs<T: Float>(
-        &mut self,
-        input: View<T>,
-        linear: &Linear<T>,
-        ids: View<impl Id>,
-        options: &TokenLogprobsOptions,
-    ) -> Result<TokenLogprobs<T::Real>> {
-        TokenLogprobs::written_by(options, |logprobs, entropy| {
-            linear.with_raw(|weight, linear| {
-                call!(
-                    ffi::lk_linear_token_logprobs,
-                    self,
-                    &input.raw(),
-                    weight,
-                    &ids.raw(),
-                    logprobs,
-                    entropy,
-                    &options.into(),
-                    linear
-                )
-            })
-        })
-    }
-
-    /// Writes `grads`, from the gradients of the log-probabilities and of the entropy.
-    pub fn linear_token_logprobs_backward<T: Float>(
-        &mut self,
-        input: View<T>,
-        linear: &Linear<T>,
-        ids: View<impl Id>,
-        (upstream, entropy_upstream): (View<T::Real>, Option<View<T::Real>>),
-        grads: LinearGrads<T>,
-        options: &TokenLogprobsOptions,
-    ) -> Result<()> {
-        let (upstream, entropy) = (upstream.raw(), entropy_upstream.as_ref().map(View::raw));
-        let (upstream, entropy) = (
-            ffi::Number::tensor(&upstream),
-            entropy.as_ref().map(ffi::Number::tensor),
-        );
-        grads.with_raw(&input, linear, |grads| {
-            linear.with_raw(|weight, linear| {
-                call!(
-                    ffi::lk_linear_token_logprobs_backward,
-                    self,
-                    &input.raw(),
-                    weight,
-                    &ids.raw(),
-                    &upstream,
-                    entropy.as_ref(),
-                    grads,
-                    &options.into(),
-                    linear
-                )
             })
         })
     }

@@ -227,6 +227,98 @@ fn token_logprobs_come_with_entropy_and_gradients() -> Result<()> {
 }
 
 #[test]
+fn lists_of_ids_take_a_support_and_give_statistics() -> Result<()> {
+    let (mut cpu, logits) = (cpu(), View::vector(&A[..3]));
+    let (ids, support) = (View::vector(&[2, 1]), Some(View::vector(&[1, 2, -100])));
+    let options = TokenLogprobsOptions {
+        stats: true,
+        ..Default::default()
+    };
+    let found = cpu.token_logprobs_with(logits, ids, support, &options)?;
+    assert_close(found.logprobs.data(), &[-0.313262, -1.313262]);
+    assert_eq!(found.is_top1.unwrap().data(), [true, false]);
+    assert_close(found.mean_logit.unwrap().data(), &[2.0]);
+    let squares: f32 = P.iter().map(|p| p * p).sum();
+    assert_close(found.log_sum_sq_probs.unwrap().data(), &[squares.ln()]);
+    let upstream = TokenLogprobsUpstream {
+        logprobs: Some(View::vector(&[1.0, 0.0])),
+        mean_logit: Some(View::scalar(&3.0)),
+        ..Default::default()
+    };
+    let expected = [1.0, 0.731059, 1.268941];
+    let grad = cpu.token_logprobs_backward_with(logits, ids, support, &upstream, &options)?;
+    assert_close(grad.data(), &expected);
+    if !has_builtin_matmul() {
+        return Ok(());
+    }
+    let (hidden, head) = (
+        View::vector(&[1.0]),
+        Linear::new(View::new(&A[..3], &[3, 1])?),
+    );
+    let fused = cpu.linear_token_logprobs_with(hidden, &head, ids, support, &options)?;
+    assert_close(fused.logprobs.data(), found.logprobs.data());
+    let mut weight = [NAN; 3];
+    let grads = LinearGrads {
+        weight: Some(&mut weight),
+        ..Default::default()
+    };
+    cpu.linear_token_logprobs_backward_with(
+        hidden,
+        &head,
+        (ids, support),
+        &upstream,
+        grads,
+        &options,
+    )?;
+    assert_close(&weight, &expected);
+    Ok(())
+}
+
+#[test]
+fn the_divergence_of_logits_and_of_heads() -> Result<()> {
+    let (mut cpu, teacher) = (cpu(), View::new(&[3.0f64, 2.0, 1.0, 9.0], &[1, 4])?);
+    let student = View::new(&A[..3], &[1, 3])?;
+    let options = DivergenceOptions {
+        mask: Some(View::vector(&[true])),
+        normalizer: Some(2.0),
+        vocab_size: Some(3),
+        ..Default::default()
+    };
+    let mixed = DivergenceOptions {
+        beta: 0.5,
+        ..options
+    };
+    assert_close(
+        cpu.divergence(student, teacher, &mixed)?.data(),
+        &[0.247588 / 2.0],
+    );
+    let (upstream, expected) = (View::scalar(&2.0f32), [P[0] - P[2], 0.0, P[2] - P[0]]);
+    let (loss, grad) = cpu.divergence_with_grad(student, teacher, upstream, &options)?;
+    assert_close(loss.data(), &[1.150421 / 2.0]);
+    assert_close(grad.data(), &expected);
+    if !has_builtin_matmul() {
+        return Ok(());
+    }
+    let one = View::new(&[1.0f32], &[1, 1])?;
+    let student = ModelHead::new(one, Linear::new(View::new(&A[..3], &[3, 1])?));
+    let mut teacher = ModelHead::new(one, Linear::new(View::new(&[0.0; 3], &[3, 1])?));
+    teacher.linear.bias = Some(&[6.0, 4.0, 2.0]);
+    teacher.logit_scale = 0.5;
+    assert_close(
+        cpu.linear_divergence(&student, &teacher, &options)?.data(),
+        loss.data(),
+    );
+    let mut weight = [NAN; 3];
+    let grads = LinearGrads {
+        weight: Some(&mut weight),
+        ..Default::default()
+    };
+    cpu.linear_divergence_with_grad(&student, &teacher, upstream, grads, &options)?;
+    assert_close(&weight, &expected);
+    Ok(())
+}
+
+#[test]
 fn the_fused_head_agrees_with_its_logits() -> Result<()> {
     // The logits of the first token are A's first row.
     let (mut cpu, options) = (cpu(), CrossEntropyOptions::default());

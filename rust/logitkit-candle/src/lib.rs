@@ -23,8 +23,10 @@ mod compare;
 mod context;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod divergence;
 mod embedding;
 mod error;
+mod head;
 mod ids;
 mod linear;
 mod logits_processor;
@@ -40,16 +42,19 @@ mod tensor_matmul;
 mod token_logprobs;
 
 pub use compare::{compare, compare_with};
+pub use divergence::{DivergenceOptions, ModelHead, divergence, linear_divergence};
 pub use embedding::{Embedding, embedding};
 pub use error::cause;
+pub use head::LinearOptions;
 pub use ids::{check_indices, gather, index, index_select, masked_select};
-pub use linear::{LinearOptions, linear_cross_entropy, linear_cross_entropy_with};
+pub use linear::{linear_cross_entropy, linear_cross_entropy_with};
 pub use logitkit::{CompareOptions, CompareRule, Comparison, Error, ErrorKind, ErrorValue};
 pub use logitkit::{Info, Reduction, TokenLogprobsOptions, info};
 pub use logits_processor::{Filters, LogitsProcessor, Sampling};
 pub use loss::CrossEntropyOptions;
 pub use rows::{argmax, count_nan, log_softmax, max, softmax, topk};
-pub use token_logprobs::{TokenLogprobs, token_logprobs, token_logprobs_with};
+pub use token_logprobs::{TokenLogprobs, linear_token_logprobs};
+pub use token_logprobs::{token_logprobs, token_logprobs_with, token_logprobs_within};
 
 /// The manual's examples are tests too.
 #[cfg(doctest)]

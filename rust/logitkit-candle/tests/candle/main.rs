@@ -2,6 +2,7 @@
 //!
 //! With the `cuda` or the `metal` feature, the tests that take a device also run on that GPU.
 
+mod distillation;
 mod errors;
 mod ids;
 mod linear;
