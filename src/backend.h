@@ -117,6 +117,7 @@ class Backend {
   Kernel<struct MaskCountProblem, struct CountedMask> count_mask{"count_mask"};
   Kernel<struct MaskProblem> move_masked{"move_masked"};
   Kernel<struct SampleProblem> sample{"sample"};
+  Kernel<struct DraftProblem> finish_drafts{"finish_drafts"};
   Kernel<struct LogprobsProblem> write_logprobs{"write_logprobs"};
   Kernel<struct TopkProblem> topk{"topk"};
   Kernel<struct TopkBackwardProblem> topk_backward{"topk_backward"};

@@ -574,6 +574,7 @@ typedef struct lk_sample_options {
   lk_number repetition_penalty;
   lk_number presence_penalty;
   lk_number frequency_penalty;
+  lk_integer no_repeat_ngram_size;
 } lk_sample_options;
 
 LOGITKIT_API void lk_sample_options_init(lk_sample_options* options, size_t size);
@@ -597,6 +598,12 @@ LOGITKIT_API lk_status lk_sample_with_logprobs(lk_context* context, const lk_con
                                                const lk_sample_options* options);
 LOGITKIT_API lk_status lk_sampling_probs(lk_context* context, const lk_const_view* logits,
                                          const lk_view* probs, const lk_sample_options* options);
+
+/* `draft_probs` is optional. */
+LOGITKIT_API lk_status lk_verify_draft(lk_context* context, const lk_const_view* logits,
+                                       const lk_const_view* draft_ids, const lk_view* tokens,
+                                       const lk_view* counts, const lk_sample_options* options,
+                                       const lk_const_view* draft_probs);
 
 typedef struct lk_token_bias {
   int64_t id;
@@ -623,6 +630,7 @@ typedef struct lk_sample_request {
   double repetition_penalty;
   double presence_penalty;
   double frequency_penalty;
+  int64_t no_repeat_ngram_size;
 } lk_sample_request;
 
 LOGITKIT_API void lk_sample_request_init(lk_sample_request* request, size_t size);

@@ -3,7 +3,7 @@
 //
 // `logits` has shape (..., V) with 0 < V < 2^24, any float type and any strides. Its shape without
 // the last axis is the shape of the rows. It is never changed. The filters apply in float32, in the
-// order: allowed, bias, penalties, temperature, top_k, top_p, min_p.
+// order: allowed, bias, penalties, n-grams, temperature, top_k, top_p, min_p.
 //
 // Every function throws TypeError for a wrong dtype, and ValueError for a wrong shape or device, a
 // bad setting given as one number, or an output that overlaps another argument. A row that cannot
@@ -88,6 +88,9 @@ struct SampleOptions {
   PerRow<double> presence_penalty = 0.0;
   /// Finite. Subtracted once for each time that the token is in the output.
   PerRow<double> frequency_penalty = 0.0;
+  /// Bans each token that would repeat an n-gram of this size. The prompt and the output count as
+  /// one sequence. 0 bans none.
+  PerRow<int64_t> no_repeat_ngram_size = 0;
 };
 
 /// Where results go. Each has the shape of the rows, unless it says otherwise.
@@ -118,6 +121,27 @@ LOGITKIT_API void sample_with_logprobs(Context& context, const ConstView& logits
 LOGITKIT_API void sampling_probs(Context& context, const ConstView& logits, const View& probs,
                                  const SampleOptions& options = {});
 
+/// Speculative decoding: keeps the tokens of a draft that the target model accepts, and draws one
+/// more.
+///
+/// `draft_ids` has shape (..., K), and -1 ends a shorter draft. `logits` has shape (..., K + 1, V):
+/// the target's, before each draft token and after the last. Those past a draft's end are not read.
+/// `options` treat each sequence as one row, except that `allowed` may also have a list for each
+/// place. At place i the step is step + i, and `output_ids` go on with the first i draft tokens.
+///
+/// Without `draft_probs`, each place draws as sample does, and a draft token is accepted if it is
+/// the one drawn. So a draft changes no token of the text. With `draft_probs` q, of shape (..., K,
+/// V) and any float type, a token x is accepted with probability min(1, p(x) / q(x)), and otherwise
+/// one is drawn from max(p - q, 0). Either way the tokens follow the target's probabilities p.
+///
+/// `tokens` has shape (..., K + 1) and is padded with -1. `counts` has shape (...). Both are int64.
+/// A sequence with a bad row has the count 0. A row with no token left is bad only if it is
+/// reached.
+LOGITKIT_API void verify_draft(Context& context, const ConstView& logits,
+                               const ConstView& draft_ids, const View& tokens, const View& counts,
+                               const SampleOptions& options = {},
+                               const std::optional<ConstView>& draft_probs = {});
+
 struct TokenBias {
   int64_t id = 0;
   float bias = 0;
@@ -140,6 +164,7 @@ struct SampleRequest {
   double repetition_penalty = 1.0;
   double presence_penalty = 0.0;
   double frequency_penalty = 0.0;
+  int64_t no_repeat_ngram_size = 0;
 };
 
 /// sample_with_logprobs with one request for each row, in row-major order. It copies them to the

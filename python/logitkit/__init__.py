@@ -33,6 +33,7 @@ from logitkit._sample import (
 from logitkit._softmax import log_softmax, logsumexp, softmax
 from logitkit._token_logprobs import LogprobStats, linear_token_logprobs, token_logprobs
 from logitkit._topk import ValuesAndIndices, topk
+from logitkit._verify_draft import verify_draft
 
 if TYPE_CHECKING:
     from logitkit import distributed as distributed
@@ -83,6 +84,7 @@ __all__ = [
     "softmax",
     "token_logprobs",
     "topk",
+    "verify_draft",
 ]
 
 _NEED_TORCH = ("distributed", "hf", "nn", "trl")

@@ -58,12 +58,13 @@ def sample(
     repetition_penalty: PerRow = 1.0,
     presence_penalty: PerRow = 0.0,
     frequency_penalty: PerRow = 0.0,
+    no_repeat_ngram_size: PerRow = 0,
 ) -> Array:
     """One token (int64) for each row of `logits`, which has shape (..., vocabulary).
 
     Equal seed, step and logits give the same token on every device, thread count and release. Each
     setting, the seed and the step are one value or one for each row. The filters apply in the
-    order: allowed, bias, penalties, temperature, top_k, top_p, min_p.
+    order: allowed, bias, penalties, n-grams, temperature, top_k, top_p, min_p.
 
     Args:
         seed: 64 bits. Rows that share one draw independently. None, also in a list of seeds,
@@ -86,6 +87,8 @@ def sample(
             in the prompt or the output.
         presence_penalty: Subtracted once from the logit of each token in the output.
         frequency_penalty: Subtracted once for each time that the token is in the output.
+        no_repeat_ngram_size: Bans each token that would repeat an n-gram of this size in the prompt
+            and the output, which count as one sequence. 0 bans none.
 
     Raises:
         ValueError: A row holds NaN or +inf, or has no token left, or a setting or a shape is wrong.
@@ -104,8 +107,11 @@ def sample(
         "repetition_penalty": repetition_penalty,
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
+        "no_repeat_ngram_size": no_repeat_ngram_size,
     }
-    return _SAMPLE.entry()(logits, **_to_draw("sample", logits, seed, step, on_invalid, filters))
+    return _SAMPLE.entry()(
+        logits, **draw_arguments("sample", logits, seed, step, on_invalid, filters)
+    )
 
 
 def sample_with_logprobs(
@@ -126,6 +132,7 @@ def sample_with_logprobs(
     repetition_penalty: PerRow = 1.0,
     presence_penalty: PerRow = 0.0,
     frequency_penalty: PerRow = 0.0,
+    no_repeat_ngram_size: PerRow = 0,
 ) -> SampleResult:
     """`sample`, with each row's status, its token's log-probability and the `top_logprobs` best.
 
@@ -143,8 +150,9 @@ def sample_with_logprobs(
         "repetition_penalty": repetition_penalty,
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
+        "no_repeat_ngram_size": no_repeat_ngram_size,
     }
-    arguments = _to_draw("sample_with_logprobs", logits, seed, step, on_invalid, filters)
+    arguments = draw_arguments("sample_with_logprobs", logits, seed, step, on_invalid, filters)
     return SampleResult(*_WITH_LOGPROBS.entry()(logits, top_logprobs=top_logprobs, **arguments))
 
 
@@ -162,6 +170,7 @@ def sampling_probs(
     repetition_penalty: PerRow = 1.0,
     presence_penalty: PerRow = 0.0,
     frequency_penalty: PerRow = 0.0,
+    no_repeat_ngram_size: PerRow = 0,
 ) -> Array:
     """The probabilities that `sample` draws from, as float32. No gradient flows through them."""
     filters: Arguments = {
@@ -176,6 +185,7 @@ def sampling_probs(
         "repetition_penalty": repetition_penalty,
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
+        "no_repeat_ngram_size": no_repeat_ngram_size,
     }
     return _SAMPLING_PROBS.entry()(logits, **_with_bias_split("sampling_probs", filters, False))
 
@@ -206,6 +216,7 @@ class Sampler:
         repetition_penalty: PerRow = 1.0,
         presence_penalty: PerRow = 0.0,
         frequency_penalty: PerRow = 0.0,
+        no_repeat_ngram_size: PerRow = 0,
     ) -> None:
         self.step = 0
         self._seed = seed
@@ -222,6 +233,7 @@ class Sampler:
             "repetition_penalty": repetition_penalty,
             "presence_penalty": presence_penalty,
             "frequency_penalty": frequency_penalty,
+            "no_repeat_ngram_size": no_repeat_ngram_size,
         }
 
     def sample(self, logits: Array, **filters: "PerRow | LogitBias") -> Array:
@@ -245,10 +257,10 @@ class Sampler:
                 why = f"is no filter. They are {', '.join(self._filters)}."
                 raise _errors.refusal(_errors.TypeError, "Sampler", name, None, why)
         filters = {**self._filters, **changes}
-        return _to_draw("Sampler", logits, self._seed, self.step, self._on_invalid, filters)
+        return draw_arguments("Sampler", logits, self._seed, self.step, self._on_invalid, filters)
 
 
-def _to_draw(
+def draw_arguments(
     op: str, logits: object, seed: object, step: object, on_invalid: str, filters: Arguments
 ) -> Arguments:
     """Turns `filters` into the arguments of an operator that draws."""
@@ -273,7 +285,7 @@ def _with_bias_split(op: str, filters: Arguments, flags: bool) -> Arguments:
     return filters
 
 
-def _fake_tokens(logits: "Tensor", **_: object) -> "Tensor":
+def fake_tokens(logits: "Tensor", **_: object) -> "Tensor":
     return _fakes.empty(logits, logits.shape[:-1], "int64")
 
 
@@ -290,17 +302,17 @@ def _fake_probs(logits: "Tensor", **_: object) -> "Tensor":
 
 
 _PROBS = {"logits": FLOATS, **FILTERS}
-_TOKENS = {**_PROBS, **DRAW}
-_RESULT = {**_TOKENS, "top_logprobs": INTEGER}
+TOKENS = {**_PROBS, **DRAW}
+_RESULT = {**TOKENS, "top_logprobs": INTEGER}
 
 _SAMPLING_PROBS = Operator[OneResult]("sampling_probs", _PROBS, ["probs"], _fake_probs)
-_SAMPLE = Operator[OneResult]("sample", _TOKENS, ["tokens"], _fake_tokens)
+_SAMPLE = Operator[OneResult]("sample", TOKENS, ["tokens"], fake_tokens)
 _WITH_LOGPROBS = Operator[Results](
     "sample_with_logprobs", _RESULT, SampleResult._fields, _fake_result
 )
 # A Sampler's errors name it and its step.
 _NEXT = Operator[OneResult](
-    "sample_next", _TOKENS, ["tokens"], _fake_tokens, op="Sampler", binding="sample"
+    "sample_next", TOKENS, ["tokens"], fake_tokens, op="Sampler", binding="sample"
 )
 _NEXT_WITH_LOGPROBS = Operator[Results](
     "sample_next_with_logprobs",
@@ -309,4 +321,8 @@ _NEXT_WITH_LOGPROBS = Operator[Results](
     _fake_result,
     op="Sampler",
     binding="sample_with_logprobs",
+)
+# As a Sampler's, except that top_k keeps all the ties, as transformers does.
+NEXT_IN_GENERATE = Operator[OneResult](
+    "generate", TOKENS, ["tokens"], fake_tokens, op="hf.generate"
 )

@@ -60,7 +60,7 @@ def _integers(read: Callable[[str, str, object], int]) -> Kind:
     return optional(IDS)._replace(simplify=simplify, number_form="integer")
 
 
-def _top_k(op: str, name: str, value: object) -> int:
+def _limit(op: str, name: str, value: object) -> int:
     return 0 if value is None else _options.integer(op, name, value)
 
 
@@ -105,6 +105,12 @@ def _ids(op: str, name: str, value: object) -> object:
             is_deeper = any(len(row) > 0 and isinstance(row[0], _LISTS) for row in rows)
             value = rows if is_deeper else _padded(rows, -1)
     return value
+
+
+def _draft_ids(op: str, name: str, value: object) -> object:
+    """Pads ragged lists with -1. Empty drafts stay empty, because their length is K."""
+    is_empty = isinstance(value, _LISTS) and all(isinstance(x, _LISTS) and not x for x in value)
+    return value if is_empty else _ids(op, name, value)
 
 
 def _row_of_ids(op: str, name: str, index: int, row: object) -> list[object]:
@@ -171,7 +177,7 @@ def _bias_id(op: str, key: object, flags: bool) -> int:
 
 FILTERS = {
     "temperature": _numbers(1.0),
-    "top_k": _integers(_top_k),
+    "top_k": _integers(_limit),
     "top_p": _numbers(1.0),
     "min_p": _numbers(0.0),
     "bias_ids": optional(IDS)._replace(label="logit_bias"),
@@ -182,5 +188,7 @@ FILTERS = {
     "repetition_penalty": _numbers(1.0),
     "presence_penalty": _numbers(0.0),
     "frequency_penalty": _numbers(0.0),
+    "no_repeat_ngram_size": _integers(_limit),
 }
+DRAFT = {"draft_ids": IDS._replace(simplify=_draft_ids), "draft_probs": optional(FLOATS)}
 DRAW = {"seed": _integers(_seed), "step": _integers(_bits), "flags_invalid_rows": FLAG}

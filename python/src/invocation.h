@@ -57,7 +57,7 @@ struct OutputOptions {
 class Invocation {
  public:
   static constexpr size_t kMostParameters = 40;
-  static constexpr size_t kMostArrays = 16;  // They are the first parameters.
+  static constexpr size_t kMostArrays = 18;  // They are the first parameters.
   static constexpr size_t kMostResults = 8;
 
   // `arguments` has one for each parameter. The first decides the results' library and device.

@@ -30,6 +30,7 @@ SampleOptions read_filters(Invocation& call) {
   read("repetition_penalty", options.repetition_penalty);
   read("presence_penalty", options.presence_penalty);
   read("frequency_penalty", options.frequency_penalty);
+  read("no_repeat_ngram_size", options.no_repeat_ngram_size);
   return options;
 }
 
@@ -41,14 +42,28 @@ void run(Invocation& call, const SampleTargets& targets, const SampleOptions& op
   });
 }
 
-void draw(Invocation& call, const SampleOutputs& outputs) {
+SampleOptions read_options(Invocation& call) {
   SampleOptions options = read_filters(call);
   options.seed = per_row<uint64_t>(call, "seed");
   options.step = per_row<uint64_t>(call, "step");
   options.on_invalid = call.flag("flags_invalid_rows") ? OnInvalid::kFlag : OnInvalid::kRaise;
-  run(call, {.outputs = outputs, .counts_steps = call.op() == std::string_view("Sampler")},
-      options);
+  return options;
 }
+
+void draw(Invocation& call, const SampleOutputs& outputs, bool keeps_ties = false) {
+  const bool counts_steps = keeps_ties || call.op() == std::string_view("Sampler");
+  run(call, {.outputs = outputs, .counts_steps = counts_steps, .keeps_ties = keeps_ties},
+      read_options(call));
+}
+
+// One step of transformers' generate.
+const Binding kGenerate("generate",
+                        [](Invocation& call) { draw(call, {call.output("tokens")}, true); });
+
+const Binding kVerifyDraft("verify_draft", [](Invocation& call) {
+  call.run(verify_draft, call.input("logits"), call.input("draft_ids"), call.output("tokens"),
+           call.output("counts"), read_options(call), call.optional_input("draft_probs"));
+});
 
 const Binding kSample("sample", [](Invocation& call) { draw(call, {call.output("tokens")}); });
 

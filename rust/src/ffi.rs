@@ -318,6 +318,7 @@ sized!(lk_sample_options_init, SampleOptions<'a> {
     repetition_penalty: Number<'a>,
     presence_penalty: Number<'a>,
     frequency_penalty: Number<'a>,
+    no_repeat_ngram_size: Scalar<'a, i64>,
 });
 
 sized!(lk_sample_outputs_init, SampleOutputs<'a> {
@@ -342,6 +343,7 @@ sized!(lk_sample_request_init, SampleRequest<'a> {
     repetition_penalty: f64,
     presence_penalty: f64,
     frequency_penalty: f64,
+    no_repeat_ngram_size: i64,
 });
 
 sized!(lk_compare_options_init, CompareOptions<'a> {
@@ -666,6 +668,15 @@ extern "C" {
         logits: &In,
         probs: &Out,
         options: &SampleOptions,
+    ) -> Status;
+    pub fn lk_verify_draft(
+        context: Context,
+        logits: &In,
+        draft_ids: &In,
+        tokens: &Out,
+        counts: &Out,
+        options: &SampleOptions,
+        draft_probs: Option<&In>,
     ) -> Status;
     pub fn lk_sample_requests(
         context: Context,

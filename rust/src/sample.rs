@@ -7,7 +7,7 @@ use std::ptr;
 use crate::error::check;
 use crate::ffi::{self, call, List};
 use crate::tensor::{saturated, Output};
-use crate::{Context, Float, Result, Tensor, View};
+use crate::{Context, Float, Id, Result, Tensor, View};
 
 /// A list of token ids. `.into()` makes one of a slice.
 #[derive(Clone, Copy, Debug)]
@@ -41,8 +41,8 @@ impl<'a> Ids<'a> {
     }
 }
 
-/// The filters apply in the order: allowed, bias, penalties, temperature, top_k, top_p, min_p. End
-/// a literal with `..Default::default()`: fields may be added.
+/// The filters apply in the order: allowed, bias, penalties, n-grams, temperature, top_k, top_p,
+/// min_p. End a literal with `..Default::default()`: fields may be added.
 #[derive(Clone, Copy, Debug)]
 pub struct SampleOptions<'a> {
     /// Without one, each call takes fresh entropy.
@@ -71,6 +71,9 @@ pub struct SampleOptions<'a> {
     pub presence_penalty: f64,
     /// Subtracted once for each time that the token is in the output.
     pub frequency_penalty: f64,
+    /// Bans each token that would repeat an n-gram of this size in the prompt and the output, which
+    /// count as one sequence. 0 bans none.
+    pub no_repeat_ngram_size: usize,
 }
 
 impl Default for SampleOptions<'_> {
@@ -90,6 +93,7 @@ impl Default for SampleOptions<'_> {
             repetition_penalty: raw.repetition_penalty,
             presence_penalty: raw.presence_penalty,
             frequency_penalty: raw.frequency_penalty,
+            no_repeat_ngram_size: 0,
         }
     }
 }
@@ -134,6 +138,7 @@ impl SampleOptions<'_> {
             repetition_penalty: self.repetition_penalty.into(),
             presence_penalty: self.presence_penalty.into(),
             frequency_penalty: self.frequency_penalty.into(),
+            no_repeat_ngram_size: saturated(self.no_repeat_ngram_size).into(),
             ..Default::default()
         })
     }
@@ -177,6 +182,7 @@ impl<'a> Request<'a> {
             repetition_penalty: options.repetition_penalty,
             presence_penalty: options.presence_penalty,
             frequency_penalty: options.frequency_penalty,
+            no_repeat_ngram_size: saturated(options.no_repeat_ngram_size),
             ..Default::default()
         }
     }
@@ -329,6 +335,35 @@ impl Context {
                 on_invalid as i32
             )
         })
+    }
+
+    /// Speculative decoding: the tokens of a draft that the target accepts and one more, padded with
+    /// -1, and their counts. `logits` (..., K + 1, V) are the target's, and -1 ends `draft_ids`
+    /// (..., K). Place i takes step + i.
+    ///
+    /// Without `draft_probs` (..., K, V), a draft token is accepted if [`sample`](Self::sample) would
+    /// draw it, so the draft changes no token of the text. With them it is accepted more often.
+    pub fn verify_draft<T: Float>(
+        &mut self,
+        logits: View<T>,
+        draft_ids: View<impl Id>,
+        draft_probs: Option<View<f32>>,
+        options: &SampleOptions,
+    ) -> Result<(Tensor<i64>, Tensor<i64>)> {
+        let (mut tokens, mut counts) = (Output::new(), Output::new());
+        options.with_raw(OnInvalid::Raise, |options| {
+            call!(
+                ffi::lk_verify_draft,
+                self,
+                &logits.raw(),
+                &draft_ids.raw(),
+                &tokens.raw_mut(),
+                &counts.raw_mut(),
+                options,
+                draft_probs.as_ref().map(View::raw).as_ref()
+            )
+        })?;
+        Ok((tokens.take(), counts.take()))
     }
 
     /// The probabilities that [`sample`](Self::sample) draws from.

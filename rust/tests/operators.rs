@@ -319,6 +319,23 @@ fn the_divergence_of_logits_and_of_heads() -> Result<()> {
 }
 
 #[test]
+fn a_draft_ends_at_a_banned_n_gram() -> Result<()> {
+    let logits = View::new(&[0.0f32, 1.0, 0.0, 1.0, 0.0, 1.0], &[3, 2])?;
+    let options = SampleOptions {
+        temperature: 0.0,
+        prompt_ids: Some([1u32][..].into()),
+        no_repeat_ngram_size: 2,
+        ..Default::default()
+    };
+    for probs in [None, Some(View::new(&[0.5; 4], &[2, 2])?)] {
+        let (tokens, counts) =
+            cpu().verify_draft(logits, View::vector(&[1, 1]), probs, &options)?;
+        assert_eq!((tokens.data(), counts.item()), (&[1, 0, -1][..], 2));
+    }
+    Ok(())
+}
+
+#[test]
 fn the_fused_head_agrees_with_its_logits() -> Result<()> {
     // The logits of the first token are A's first row.
     let (mut cpu, options) = (cpu(), CrossEntropyOptions::default());

@@ -61,7 +61,8 @@ SampleOptions sample_options(const Entry& c, const lk_sample_options* given) {
       .output_ids = c.optional_view("output_ids", o.output_ids),
       .repetition_penalty = per_row(c, "repetition_penalty", o.repetition_penalty),
       .presence_penalty = per_row(c, "presence_penalty", o.presence_penalty),
-      .frequency_penalty = per_row(c, "frequency_penalty", o.frequency_penalty)};
+      .frequency_penalty = per_row(c, "frequency_penalty", o.frequency_penalty),
+      .no_repeat_ngram_size = per_row(c, "no_repeat_ngram_size", o.no_repeat_ngram_size)};
   if (o.seed != nullptr) options.seed = per_row(c, "seed", *o.seed);
   if (o.step != nullptr) options.step = per_row(c, "step", *o.step);
   return options;
@@ -111,7 +112,8 @@ SampleRequest sample_request(const Entry& c, const lk_sample_request& r,
           .output_ids = list(c, "output_ids", r.output_ids, r.output_ids_count),
           .repetition_penalty = r.repetition_penalty,
           .presence_penalty = r.presence_penalty,
-          .frequency_penalty = r.frequency_penalty};
+          .frequency_penalty = r.frequency_penalty,
+          .no_repeat_ngram_size = r.no_repeat_ngram_size};
 }
 
 }  // namespace
@@ -150,6 +152,17 @@ lk_status lk_sampling_probs(lk_context* context, const lk_const_view* logits, co
   return enter("sampling_probs", [&](const Entry& c) {
     sampling_probs(c.context(context), c.view("logits", logits), c.view("probs", probs),
                    sample_options(c, options));
+  });
+}
+
+lk_status lk_verify_draft(lk_context* context, const lk_const_view* logits,
+                          const lk_const_view* draft_ids, const lk_view* tokens,
+                          const lk_view* counts, const lk_sample_options* options,
+                          const lk_const_view* draft_probs) {
+  return enter("verify_draft", [&](const Entry& c) {
+    verify_draft(c.context(context), c.view("logits", logits), c.view("draft_ids", draft_ids),
+                 c.view("tokens", tokens), c.view("counts", counts), sample_options(c, options),
+                 c.optional_view("draft_probs", draft_probs));
   });
 }
 

@@ -13,6 +13,7 @@ struct SampleTargets {
   std::optional<SampleOutputs> outputs{};
   std::optional<View> probs{};
   bool counts_steps = false;  // Set by a Sampler, whose errors name the step.
+  bool keeps_ties = false;  // As in SampleProblem. Only the integration with transformers sets it.
 };
 
 // Checks the logits, and returns their shape without the last axis.

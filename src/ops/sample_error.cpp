@@ -16,11 +16,14 @@ const char* rule_of(SampleOperand setting) {
     case kTopP:
       return "in (0, 1]";
     case kMinP:
+    case kDraftProbs:
       return "in [0, 1]";
     case kRepetitionPenalty:
       return "finite and above 0 in float32";
     case kTopK:
       return "positive, or 0 or -1 for no limit";
+    case kNgramSize:
+      return "at least 0";
     case kBiasValues:
       return "a finite bias, or -inf to ban the token";
     default:
@@ -61,6 +64,7 @@ const char* operand_name(SampleOperand operand) {
                                                           "repetition_penalty",
                                                           "presence_penalty",
                                                           "frequency_penalty",
+                                                          "no_repeat_ngram_size",
                                                           "top_k",
                                                           "seed",
                                                           "step",
@@ -68,6 +72,8 @@ const char* operand_name(SampleOperand operand) {
                                                           "logit_bias",
                                                           "prompt_ids",
                                                           "output_ids",
+                                                          "draft_ids",
+                                                          "draft_probs",
                                                           "allowed",
                                                           "logits",
                                                           "tokens",
@@ -92,7 +98,9 @@ void raise_bad_row(const Fault& fault) {
   ErrorFacts facts{.op = fault.site.op, .argument = operand_name(detail.operand), .position = row};
   if (status == SampleStatus::kBadSetting) {
     if (!detail.per_row) facts.position.clear();
-    if (detail.operand == kBiasValues) facts.position.push_back(detail.column);
+    if (detail.operand == kBiasValues || detail.operand == kDraftProbs) {
+      facts.position.push_back(detail.column);
+    }
     const auto value = bits_as<double>(fault.value);
     facts.value = value;
     const std::string element = element_name(facts.argument, facts.position);
@@ -113,6 +121,17 @@ void raise_bad_row(const Fault& fault) {
                                row_name(row), " has ", fault.value, " ", what, " among ",
                                fault.site.bound, " logits, the first at column ", detail.column,
                                ". Look for an overflow or a bad weight in the model."));
+}
+
+void raise_bad_place(const Fault& fault) {
+  const SampleOperand operand = bits_as<SampleFaultDetail>(fault.detail).operand;
+  if (operand == kSampleLogits || operand == kDraftProbs) return raise_bad_row(fault);
+  // The other operands have one value or list for all the places of a sequence.
+  Fault of_sequence = fault;
+  const int axis = fault.site.shape.size() - 2;
+  of_sequence.position /= fault.site.shape[axis];
+  of_sequence.site.shape = without_axis(fault.site.shape, axis);
+  raise_bad_row(of_sequence);
 }
 
 }  // namespace logitkit

@@ -15,5 +15,7 @@ std::string bad_setting_text(SampleOperand setting, const std::string& element, 
 
 // The FaultSite::raise of the logits.
 void raise_bad_row(const Fault& fault);
+// The same for a row of verify_draft.
+void raise_bad_place(const Fault& fault);
 
 }  // namespace logitkit

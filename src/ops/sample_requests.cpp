@@ -141,7 +141,8 @@ void sample_requests(Context& context, const ConstView& logits,
       .output_ids = pack.padded(output_of, int64_t{-1}, same),
       .repetition_penalty = pack.values(&SampleRequest::repetition_penalty),
       .presence_penalty = pack.values(&SampleRequest::presence_penalty),
-      .frequency_penalty = pack.values(&SampleRequest::frequency_penalty)};
+      .frequency_penalty = pack.values(&SampleRequest::frequency_penalty),
+      .no_repeat_ngram_size = pack.values(&SampleRequest::no_repeat_ngram_size)};
   if (std::any_of(requests.begin(), requests.end(),
                   [](const SampleRequest& request) { return request.allowed.has_value(); })) {
     options.allowed = pack_allowed(pack, logits.shape[rows.size()]);

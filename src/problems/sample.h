@@ -15,6 +15,7 @@ enum SampleOperand : uint8_t {
   kRepetitionPenalty,
   kPresencePenalty,
   kFrequencyPenalty,
+  kNgramSize,
   kTopK,
   kSeed,
   kStep,
@@ -22,6 +23,8 @@ enum SampleOperand : uint8_t {
   kBiasIds,
   kPromptIds,
   kOutputIds,
+  kDraftIds,
+  kDraftProbs,
   kAllowed,
   kSampleLogits,
   kSampleTokens,
@@ -37,7 +40,7 @@ struct BitsSource {
   uint64_t value;
 };
 
-// A tensor whose last axis holds a list for a row: ids, biases, or the `allowed` mask.
+// A tensor whose last axis holds a list for a row: ids, biases, probabilities or a mask.
 struct ListTensor {
   Memory<const void> data;
   DType dtype;
@@ -55,7 +58,11 @@ struct SampleProblem {
   ListTensor lists[kAllowed - kBiasValues + 1];
   uint32_t per_row;  // Bit i is set if operand i has a value or a list of its own for each row.
   bool has_allowed;
-  Memory<int64_t> tokens;  // Any of the three outputs may be null.
+  bool keeps_ties;  // Whether top_k keeps every logit that equals the k-th, as transformers does.
+  // In verify_draft, each sequence has this many rows in a run. Otherwise it is 1.
+  int64_t places;
+  bool history_has_drafts;  // Whether a penalty or an n-gram may depend on the draft.
+  Memory<int64_t> tokens;   // Any of the three outputs may be null.
   Memory<int32_t> status;
   AxisTensor<float> probs;
   FaultSink faults;  // Its block is null if bad rows only set `status`.
@@ -66,10 +73,24 @@ struct SampleProblem {
   LK_HOST_DEVICE int64_t offset(SampleOperand operand, int64_t row) const {
     return offset_of(rows, operand, row);
   }
-  LK_HOST_DEVICE bool has_lists() const {
-    return lists[kBiasIds - kBiasValues].size > 0 || lists[kPromptIds - kBiasValues].size > 0 ||
-           lists[kOutputIds - kBiasValues].size > 0;
+  LK_HOST_DEVICE const ListTensor& list(SampleOperand operand) const {
+    return lists[operand - kBiasValues];
   }
+  // Whether edit_logits may change a row.
+  LK_HOST_DEVICE bool has_lists() const {
+    return list(kBiasIds).size > 0 || list(kPromptIds).size > 0 || list(kOutputIds).size > 0 ||
+           history_has_drafts;
+  }
+  LK_HOST_DEVICE int64_t place_of(int64_t row) const { return places == 1 ? 0 : row % places; }
+  LK_HOST_DEVICE int64_t sequence_of(int64_t row) const { return places == 1 ? row : row / places; }
+};
+
+// Follows a SampleProblem of verify_draft, whose rows have each written a token and a status. It
+// cuts each sequence's tokens after the first that differs from the draft.
+struct DraftProblem {
+  SampleProblem drawn;
+  Layout<1> sequences;
+  Memory<int64_t> counts;
 };
 
 // How the reason for a bad row travels in a fault's `detail`.

@@ -113,6 +113,18 @@ LK_HOST_DEVICE uint64_t drawn_weight(uint64_t random, uint64_t total) {
 #endif
 }
 
+// A token's probability, as sampling_probs gives it.
+LK_HOST_DEVICE float probability_of(uint64_t weight, uint64_t total) {
+  return unfused::divide(static_cast<float>(weight), static_cast<float>(total));
+}
+
+// A token's weight in the draw that replaces a rejected draft token. `p` is its probability under
+// the target, and `q` under the draft. The weights of a row sum to about 2^kWeightBits at most.
+LK_HOST_DEVICE uint64_t residual_weight(float p, float q) {
+  const float excess = unfused::add(p, -q);
+  return excess > 0 ? static_cast<uint64_t>(std::rint(excess * 0x1p40F)) : 0;
+}
+
 // A bias or a penalty never makes a logit +inf or NaN, and leaves -inf as it is.
 LK_HOST_DEVICE float below_infinity(float logit) { return logit < FLT_MAX ? logit : FLT_MAX; }
 

@@ -141,6 +141,10 @@ OPERATORS = {
     "sampling_probs": Operator(
         "sampling", lambda b: lk.sampling_probs(b.logits, output_ids=[1, 2], presence_penalty=1.0)
     ),
+    "verify_draft": Operator(
+        "sampling",
+        lambda b: lk.verify_draft(b.logits, b.classes[1:], seed=1, step=2, no_repeat_ngram_size=2),
+    ),
     "Sampler": Operator("sampling", lambda b: lk.Sampler(seed=1, min_p=0.1).sample(b.logits)),
     "compare": Operator(
         "compare", lambda b: lk.compare(b.logits, b.mask), lambda b: lk.compare(b.logits, b.rows)

@@ -265,3 +265,28 @@ def test_a_graph_draws_anew_at_each_replay():
         graph.replay()
         assert tokens.tolist() == lk.sample(logits.cpu(), seed=1, step=count, top_p=0.9).tolist()
     lk.check()
+
+
+def test_verify_draft_takes_ragged_drafts_and_compiles(device):
+    logits = torch.randn(2, 4, 50, device=device)
+    settings = {"seed": [3, 4], "top_p": 0.9}
+    text = torch.stack([lk.sample(logits[:, i], step=7 + i, **settings) for i in range(4)], -1)
+    first, second = text.tolist()
+    expected = [first, [*second[:2], -1, -1]], [4, 2]
+    for given in logits, logits.cpu().numpy():
+        results = lk.verify_draft(given, [first[:3], second[:1]], step=7, **settings)
+        assert tuple(result.tolist() for result in results) == expected
+    assert lk.verify_draft(logits[:, :1], [[], []], step=7, **settings)[1].tolist() == [1, 1]
+
+    # A draft that was drawn from the target's own probabilities is always accepted.
+    probs = lk.sampling_probs(logits[:, :3])
+    compiled = torch.compile(lk.verify_draft, fullgraph=True, backend="aot_eager")
+    tokens, counts = compiled(logits, text[:, :3], draft_probs=probs, seed=1, step=0)
+    assert counts.tolist() == [4, 4] and torch.equal(tokens[:, :3], text[:, :3])
+
+
+def test_each_row_may_ban_n_grams_of_its_own_size():
+    probs = lk.sampling_probs(
+        np.zeros((3, 8)), prompt_ids=[5, 7], output_ids=[5], no_repeat_ngram_size=[None, 1, 2]
+    )
+    assert [np.flatnonzero(row == 0).tolist() for row in probs] == [[], [5, 7], [7]]

@@ -28,8 +28,8 @@ pub enum Sampling {
     GumbelSoftmax { temperature: f64 },
 }
 
-/// What candle's sampler lacks. The order is: `allowed`, bias, penalties, then the [`Sampling`], and
-/// last `min_p`. End a literal with `..Default::default()`: fields may be added.
+/// What candle's sampler lacks. The order is: `allowed`, bias, penalties, n-grams, then the
+/// [`Sampling`], and last `min_p`. End a literal with `..Default::default()`: fields may be added.
 #[derive(Clone, Copy, Debug)]
 pub struct Filters<'a> {
     /// One bit a token, low bit first, as grammar engines give it. 1 allows the token, and tokens
@@ -49,6 +49,9 @@ pub struct Filters<'a> {
     pub frequency_penalty: f64,
     /// In [0, 1]: keeps the tokens with at least this share of the largest probability.
     pub min_p: f64,
+    /// Bans each token that would repeat an n-gram of this size in the prompt and the output, which
+    /// count as one sequence. 0 bans none.
+    pub no_repeat_ngram_size: usize,
 }
 
 impl Default for Filters<'_> {
@@ -62,6 +65,7 @@ impl Default for Filters<'_> {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             min_p: 0.0,
+            no_repeat_ngram_size: 0,
         }
     }
 }
@@ -147,29 +151,83 @@ impl LogitsProcessor {
     /// [`sample`](Self::sample) with filters and penalties.
     pub fn sample_with(&mut self, logits: &Tensor, filters: &Filters) -> Result<u32> {
         let logits = one_row(logits)?;
-        let mut limits = self.sampling.limits();
-        if limits.temperature > 0.0 && (1..logits.elem_count()).contains(&limits.top_k) {
-            limits = limits.with_top_p_of(|| {
-                let unlimited = Limits {
-                    top_k: 0,
-                    top_p: 1.0,
-                    ..limits
-                };
-                let filters = Filters {
-                    min_p: 0.0,
-                    ..*filters
-                };
-                let probs = self.run(
-                    raw::lk_sampling_probs,
-                    DType::F32,
-                    &logits,
-                    unlimited,
-                    &filters,
-                )?;
-                mass_of_top(&probs, limits.top_k)
-            })?;
+        self.draw(&logits, self.limits_for(&logits, filters)?, filters)
+    }
+
+    /// Speculative decoding: the tokens of `draft` that the target model accepts, and one more.
+    /// `logits` has shape (K + 1, V): the target's, before each draft token and after the last. It
+    /// takes a step for each token that it returns.
+    ///
+    /// Without `draft_probs`, these are the tokens that [`sample_with`](Self::sample_with) would draw
+    /// one by one. With the probabilities (K, V) that the draft was drawn from, more are accepted, and
+    /// they have the same distribution. `TopKThenTopP` is refused.
+    pub fn verify_draft(
+        &mut self,
+        logits: &Tensor,
+        draft: &[u32],
+        draft_probs: Option<&Tensor>,
+        filters: &Filters,
+    ) -> Result<Vec<u32>> {
+        let call = Call::new("verify_draft", logits);
+        if let Sampling::TopKThenTopP { .. } = self.sampling {
+            let why =
+                "is TopKThenTopP, whose p would be another share at each place. Use TopK or TopP.";
+            return Err(call.refusal(ErrorKind::Value, "sampling", &self.sampling, why));
         }
-        self.draw(&logits, limits, filters)
+        // A GPU has no empty tensors, so the draft is cut from one that is longer.
+        let padded = Tensor::new([draft, &[0]].concat(), logits.device())?;
+        let draft = padded.narrow(0, 0, draft.len())?;
+        let (mut tokens, mut count) = (call.output(DType::I64)?, call.output(DType::I64)?);
+        self.with_raw(&call, self.sampling.limits(), filters, |options| {
+            let (logits, draft) = (
+                call.input("logits", logits)?,
+                call.input("draft_ids", &draft)?,
+            );
+            let probs = call.optional_input("draft_probs", draft_probs)?;
+            run!(
+                call,
+                raw::lk_verify_draft,
+                &logits.raw(),
+                &draft.raw(),
+                &tokens.raw(),
+                &count.raw(),
+                options,
+                probs.as_ref().map(Input::raw).as_ref()
+            )
+        })?;
+        let tokens = tokens.take().constant().to_vec1::<i64>()?;
+        let tokens: Vec<_> = tokens
+            .into_iter()
+            .map_while(|token| token.try_into().ok())
+            .collect();
+        self.step += tokens.len() as u64;
+        Ok(tokens)
+    }
+
+    fn limits_for(&self, logits: &Tensor, filters: &Filters) -> Result<Limits> {
+        let limits = self.sampling.limits();
+        if !(limits.temperature > 0.0 && (1..logits.elem_count()).contains(&limits.top_k)) {
+            return Ok(limits);
+        }
+        limits.with_top_p_of(|| {
+            let unlimited = Limits {
+                top_k: 0,
+                top_p: 1.0,
+                ..limits
+            };
+            let filters = Filters {
+                min_p: 0.0,
+                ..*filters
+            };
+            let probs = self.run(
+                raw::lk_sampling_probs,
+                DType::F32,
+                logits,
+                unlimited,
+                &filters,
+            )?;
+            mass_of_top(&probs, limits.top_k)
+        })
     }
 
     /// Lets `f` change the probabilities, after the temperature and before `k` and `p` apply. They
@@ -229,7 +287,22 @@ impl LogitsProcessor {
         filters: &Filters,
     ) -> Result<Tensor> {
         let call = Call::new("sample", logits);
-        let device = logits.device();
+        let mut result = call.output(dtype)?;
+        self.with_raw(&call, limits, filters, |options| {
+            let source = call.input("logits", logits)?;
+            run!(call, operator, &source.raw(), &result.raw(), options)
+        })?;
+        Ok(result.take().constant())
+    }
+
+    fn with_raw(
+        &self,
+        call: &Call,
+        limits: Limits,
+        filters: &Filters,
+        run: impl FnOnce(&raw::SampleOptions) -> Result<()>,
+    ) -> Result<()> {
+        let device = call.device();
         let (ids, biases): (Vec<_>, Vec<_>) = filters.logit_bias.iter().copied().unzip();
         let (ids, biases) = (list(&ids, device)?, list(&biases, device)?);
         let (prompt, output) = (
@@ -242,13 +315,12 @@ impl LogitsProcessor {
             .map_or(&[][..], |words| if words.is_empty() { &[0] } else { words });
         let allowed = list(words, device)?;
 
-        let source = call.input("logits", logits)?;
         let [ids, biases, allowed, prompt, output] = [&ids, &biases, &allowed, &prompt, &output]
             .map(|list| call.optional_input("filters", list.as_ref()));
         let lists = [ids?, biases?, allowed?, prompt?, output?];
         let [ids, biases, allowed, prompt, output] =
             lists.each_ref().map(|list| list.as_ref().map(Input::raw));
-        let options = raw::SampleOptions {
+        run(&raw::SampleOptions {
             seed: Some(&self.seed.into()),
             step: Some(&self.step.into()),
             temperature: limits.temperature.into(),
@@ -263,11 +335,9 @@ impl LogitsProcessor {
             repetition_penalty: filters.repetition_penalty.into(),
             presence_penalty: filters.presence_penalty.into(),
             frequency_penalty: filters.frequency_penalty.into(),
+            no_repeat_ngram_size: saturated(filters.no_repeat_ngram_size).into(),
             ..Default::default()
-        };
-        let mut result = call.output(dtype)?;
-        run!(call, operator, &source.raw(), &result.raw(), &options)?;
-        Ok(result.take().constant())
+        })
     }
 }
 

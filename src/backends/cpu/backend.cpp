@@ -28,6 +28,7 @@ void lookup_backward(Runtime& runtime, const LookupBackwardProblem& problem);
 CountedMask count_mask(Runtime& runtime, const MaskCountProblem& problem);
 void move_masked(Runtime& runtime, const MaskProblem& problem);
 void sample(Runtime& runtime, const SampleProblem& problem);
+void finish_drafts(Runtime& runtime, const DraftProblem& problem);
 void write_logprobs(Runtime& runtime, const LogprobsProblem& problem);
 void topk(Runtime& runtime, const TopkProblem& problem);
 void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem);
@@ -54,6 +55,7 @@ class CpuBackend final : public Backend {
     count_mask = cpu::count_mask;
     move_masked = cpu::move_masked;
     sample = cpu::sample;
+    finish_drafts = cpu::finish_drafts;
     write_logprobs = cpu::write_logprobs;
     topk = cpu::topk;
     topk_backward = cpu::topk_backward;

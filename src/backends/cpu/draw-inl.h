@@ -111,6 +111,35 @@ HWY_INLINE uint64_t total_weight(const float* logits, int64_t count, const Weigh
   return total;
 }
 
+struct ResidualSum {
+  uint64_t weight;
+  int64_t first_bad;  // The first index with p > 0 whose q is no probability, or -1.
+};
+
+// Sums residual_weight(p, q). The sum stays below 2^53, so double holds it exactly in any order.
+HWY_INLINE ResidualSum sum_residuals(const float* p, const float* q, int64_t count) {
+  const hn::Rebind<float, Tag<double>> narrow;
+  const auto zero = hn::Zero(narrow);
+  Vec<double> sums = splat(0.0);
+  int64_t i = 0;
+  for (; i + kLanes<double> <= count; i += kLanes<double>) {
+    const auto target = hn::LoadU(narrow, p + i);
+    const auto draft = hn::LoadU(narrow, q + i);
+    const auto is_valid = hn::And(hn::Ge(draft, zero), hn::Le(draft, hn::Set(narrow, 1.0F)));
+    const auto is_kept = hn::Gt(target, zero);
+    if (!hn::AllFalse(narrow, hn::AndNot(is_valid, is_kept))) break;
+    const auto excess = hn::IfThenElseZero(is_kept, hn::Max(target - draft, zero));
+    sums = sums + hn::PromoteTo(Tag<double>(), hn::Round(excess * hn::Set(narrow, 0x1p40F)));
+  }
+  auto weight = static_cast<uint64_t>(sum_of_lanes(sums));
+  for (; i < count; ++i) {
+    if (p[i] == 0) continue;
+    if (!(q[i] >= 0 && q[i] <= 1)) return {0, i};
+    weight += residual_weight(p[i], q[i]);
+  }
+  return {weight, -1};
+}
+
 // The weights of the tokens that pass top-k, top-p and min-p.
 class KeptWeights {
  public:

@@ -73,17 +73,19 @@ class RowSampler {
                         problem.logits.dtype != DType::kFloat32;
     copy_ = copies ? workspace.take<float>(count) : nullptr;
     marks_ = workspace.take<uint32_t>(problem.has_lists() ? count : 0);
-    probs_ = workspace.take<float>(problem.probs.data != nullptr ? count : 0);
+    const bool has_trials = problem.list(kDraftProbs).size > 0;
+    probs_ = workspace.take<float>(problem.probs.data != nullptr || has_trials ? count : 0);
     maxima_ = workspace.take<float>(Row::most_blocks(count));
     sums_ = workspace.take<uint64_t>(Row::most_blocks(count));
+    residual_sums_ = workspace.take<uint64_t>(has_trials ? Row::most_blocks(count) : 0);
     selector_.prepare(workspace, count);
   }
 
   void run(int64_t index) {
     const SampleProblem& problem = *problem_;
+    if (is_past_draft(problem, index)) return;
     const RowFault bad_setting = find_bad_setting(OneThread(), problem, index);
-    const RowSettings settings =
-        bad_setting.found() ? RowSettings{.top_k = 1} : row_settings(problem, index);
+    const RowSettings settings = bad_setting.found() ? RowSettings{} : row_settings(problem, index);
     const InStrip logits{problem.logits.data, problem.logits.dtype,
                          problem.offset(kSampleLogits, index), problem.logits.stride};
     const int64_t k = settings.is_greedy() ? 1 : settings.top_k;
@@ -101,7 +103,8 @@ class RowSampler {
     }
 
     int64_t token = -1;
-    if (!fault.found()) token = settings.is_greedy() ? row.first_max() : draw(index, row, settings);
+    if (!fault.found())
+      token = settings.is_greedy() ? row.first_max() : draw(index, row, settings, fault);
     finish_row(problem, index, token, fault);
     if (problem.probs.data != nullptr && (fault.found() || settings.is_greedy())) {
       std::fill_n(probs_, row.count, fault.found() ? not_a_number<float>() : 0);
@@ -164,19 +167,64 @@ class RowSampler {
     return cut_at(row, found.value, (found.missing - 1) / weigher(found.value) + 1);
   }
 
+  // Draws from max(p - q, 0), where `probs_` holds p for `count` tokens: those of `indices`, or
+  // all. Returns -1 if no token has any weight, or if a q is bad.
+  HWY_NOINLINE int64_t draw_residual(int64_t index, int64_t count, const int64_t* indices,
+                                     RowFault& fault) {
+    constexpr int64_t kPiece = 512;
+    const TokenList draft = row_list(*problem_, kDraftProbs, index);
+    const auto token_at = [&](int64_t i) { return indices != nullptr ? indices[i] : i; };
+    uint64_t* const sums = residual_sums_;
+    alignas(kCacheLine) float buffer[kPiece];
+    const auto load_draft = [&](int64_t begin, int64_t length) HWY_ATTR -> const float* {
+      const InStrip all{draft.data, draft.dtype, draft.offset, draft.stride};
+      if (indices == nullptr) return load_block(all.from(begin), length, +buffer);
+      for (int64_t i = 0; i < length; ++i) {
+        buffer[i] = static_cast<float>(draft.number(indices[begin + i]));
+      }
+      return buffer;
+    };
+    uint64_t total = 0;
+    for (int64_t begin = 0; begin < count; begin += kPiece) {
+      const int64_t length = std::min(kPiece, count - begin);
+      const float* q = load_draft(begin, length);
+      const ResidualSum piece = sum_residuals(probs_ + begin, q, length);
+      if (piece.first_bad >= 0) {
+        fault = RowFault::of_setting(kDraftProbs, token_at(begin + piece.first_bad),
+                                     q[piece.first_bad]);
+        return -1;
+      }
+      total += sums[begin / kPiece] = piece.weight;
+    }
+    if (total == 0) return -1;
+    uint64_t target = drawn_weight(row_random(*problem_, index, RandomUse::kReplacement), total);
+    int64_t begin = 0;
+    for (; target >= sums[begin / kPiece]; begin += kPiece) target -= sums[begin / kPiece];
+    const float* q = load_draft(begin, std::min(kPiece, count - begin));
+    for (int64_t i = begin;; ++i) {
+      const uint64_t weight = residual_weight(probs_[i], q[i - begin]);
+      if (target < weight) return token_at(i);
+      target -= weight;
+    }
+  }
+
   // Returns the token, or writes the probabilities.
-  int64_t draw(int64_t index, Row& whole, const RowSettings& settings) {
+  int64_t draw(int64_t index, Row& whole, const RowSettings& settings, RowFault& fault) {
     // A shortlist keeps the row's order, so the same steps give the same token on either.
     const bool has_top_k = settings.top_k < whole.count;
     const auto list =
-        has_top_k ? selector_.shortlist(whole, settings.top_k, -FLT_MAX) : std::nullopt;
+        has_top_k ? selector_.shortlist(whole, settings.top_k, -FLT_MAX, problem_->keeps_ties)
+                  : std::nullopt;
     if (!list || problem_->probs.data != nullptr) whole.convert_all();
     const Row row = list ? Row::of(list->values, list->count, list->count, maxima_) : whole;
     const int64_t* const indices = list ? list->indices : nullptr;
     Cut cut = Cut::none();
     if (has_top_k && settings.top_k <= row.count) {
       const auto found = selector_.kth_largest(row.values, row.count, settings.top_k);
-      if (found.value > cut.logit) cut = cut_at(row, found.value, found.missing);
+      if (found.value > cut.logit) {
+        cut = problem_->keeps_ties ? Cut{found.value, row.count - 1}
+                                   : cut_at(row, found.value, found.missing);
+      }
     }
     Weigher weigher = Weigher::of(row.max, settings.temperature);
     if (settings.top_p < 1) cut = nucleus(row, weigher, cut, settings.top_p);
@@ -185,7 +233,19 @@ class RowSampler {
     const KeptWeights kept(weigher, cut);
     const uint64_t total = weigh(row, kept);
     if (problem_->probs.data == nullptr) {
-      const int64_t at = kept.locate(row, sums_, drawn_weight(row_random(*problem_, index), total));
+      RandomUse use = RandomUse::kDraw;
+      if (const int64_t token = token_on_trial(*problem_, index); token >= 0) {
+        const int64_t at = list ? std::find(indices, indices + row.count, token) - indices : token;
+        const uint64_t weight =
+            at < row.count && cut.keeps(row.values[at], at) ? weigher(row.values[at]) : 0;
+        if (accepts_draft(*problem_, index, token, probability_of(weight, total))) return token;
+        kept.write_probabilities(row.values, row.count, total, probs_);
+        const int64_t replacement = draw_residual(index, row.count, indices, fault);
+        if (replacement >= 0) return replacement;
+        use = RandomUse::kReplacement;
+      }
+      const int64_t at =
+          kept.locate(row, sums_, drawn_weight(row_random(*problem_, index, use), total));
       return indices != nullptr ? indices[at] : at;
     }
     if (indices != nullptr && cut.last >= 0) cut.last = indices[cut.last];
@@ -203,6 +263,7 @@ class RowSampler {
   float* probs_;
   float* maxima_;
   uint64_t* sums_;
+  uint64_t* residual_sums_;
   Selector<float> selector_;
 };
 
@@ -228,6 +289,10 @@ namespace logitkit::cpu {
 
 void sample(Runtime& runtime, const SampleProblem& problem) {
   LK_SIMD_KERNEL(runtime.simd_target, sample_rows)(runtime, problem);
+}
+
+void finish_drafts(Runtime& /*runtime*/, const DraftProblem& problem) {
+  for (int64_t i = 0; i < problem.sequences.count; ++i) finish_draft(problem, i);
 }
 
 void write_logprobs(Runtime& runtime, const LogprobsProblem& problem) {

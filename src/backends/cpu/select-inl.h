@@ -300,13 +300,15 @@ class Selector {
   }
 
   // Lists the elements that are >= `lowest` and >= the k-th largest block maximum, which is a lower
-  // bound on the row's k-th largest element. Returns nothing if that list would be long.
+  // bound on the row's k-th largest element. Returns nothing if that list would be long. Unless
+  // `all_ties`, it may leave out later elements that equal the k-th largest.
   HWY_NOINLINE std::optional<Shortlist<Real>> shortlist(ScannedRow<Real>& row, int64_t k,
-                                                        Real lowest) {
+                                                        Real lowest, bool all_ties = false) {
     if (row.blocks() < k) return {};
     Real floor = std::max(kth_largest(row.maxima, row.blocks(), k).value, lowest);
     row.convert(floor);
-    if (const auto list = list_from(row, k, floor, std::min(kUsualPerPick * k, capacity_))) {
+    if (const auto list =
+            list_from(row, k, floor, std::min(kUsualPerPick * k, capacity_), all_ties)) {
       return list;
     }
     // The list overflowed, so the largest elements lie in few blocks, as in a sorted row. The k-th
@@ -315,7 +317,7 @@ class Selector {
     const int64_t width = std::min(2 * k, row.count);
     const int64_t first = std::clamp<int64_t>(row.first_max() - k, 0, row.count - width);
     floor = std::max(floor, kth_largest(row.values + first, width, k).value);
-    return list_from(row, k, floor, capacity_);
+    return list_from(row, k, floor, capacity_, all_ties);
   }
 
  private:
@@ -326,10 +328,10 @@ class Selector {
   // In a row in random order, fewer than this many times k elements pass the lower bound.
   static constexpr int64_t kUsualPerPick = 4;
 
-  // Ties go to the lowest index, so once k elements are listed, only those above `floor` are added.
-  // Returns nothing if there are more than `most`.
+  // Ties go to the lowest index, so once k elements are listed, only those above `floor` are added,
+  // unless `all_ties`. Returns nothing if there are more than `most`.
   HWY_NOINLINE std::optional<Shortlist<Real>> list_from(const ScannedRow<Real>& row, int64_t k,
-                                                        Real floor, int64_t most) {
+                                                        Real floor, int64_t most, bool all_ties) {
     int64_t listed = 0;
     const auto list = [&](int64_t i) HWY_ATTR {
       listed_values_[listed] = row.values[i];
@@ -340,7 +342,7 @@ class Selector {
       list(i);
       return listed < k;
     }) || floor == infinity<Real>();
-    const Real above = value_of_key<Real>(order_key(floor) + 1);
+    const Real above = all_ties ? floor : value_of_key<Real>(order_key(floor) + 1);
     const bool fits = is_complete || row.visit_at_least(listed_indices_[k - 1] + 1, above,
                                                         [&](int64_t i) HWY_ATTR {
                                                           if (listed == most) return false;

@@ -30,6 +30,7 @@ void lookup_backward(Runtime& runtime, const LookupBackwardProblem& problem);
 CountedMask count_mask(Runtime& runtime, const MaskCountProblem& problem);
 void move_masked(Runtime& runtime, const MaskProblem& problem);
 void sample(Runtime& runtime, const SampleProblem& problem);
+void finish_drafts(Runtime& runtime, const DraftProblem& problem);
 void write_logprobs(Runtime& runtime, const LogprobsProblem& problem);
 void topk(Runtime& runtime, const TopkProblem& problem);
 void topk_backward(Runtime& runtime, const TopkBackwardProblem& problem);
@@ -125,6 +126,7 @@ class CudaBackend final : public Backend {
     count_mask = cuda::count_mask;
     move_masked = cuda::move_masked;
     sample = cuda::sample;
+    finish_drafts = cuda::finish_drafts;
     write_logprobs = cuda::write_logprobs;
     topk = cuda::topk;
     topk_backward = cuda::topk_backward;

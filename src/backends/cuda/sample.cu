@@ -152,12 +152,12 @@ struct Shortlist {
 template <class T>
 __device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
                         const RowSettings& settings, const Weigher& weigher, KeyRange<float> range,
-                        bool limits) {
+                        bool limits, bool keeps_ties) {
   const auto for_each = [&](const auto& visit) { for_each_element(group, row, visit); };
   Cut cut = Cut::none();
   if (limits) {
     const Threshold<float> kth = kth_largest<float>(group, for_each, range, settings.top_k);
-    cut = {value_of_key<float>(kth.key), last_tie(group, row, kth, 1)};
+    cut = {value_of_key<float>(kth.key), keeps_ties ? row.size : last_tie(group, row, kth, 1)};
     range.low = kth.key;
   }
   if (settings.top_p == 1) return cut;
@@ -173,18 +173,64 @@ __device__ Cut find_cut(const ThreadGroup& group, const Row<const T>& row,
 
 template <class ProbabilityOf>
 __device__ void write_probabilities(const ThreadGroup& group, const SampleProblem& problem,
-                                    int64_t index, const ProbabilityOf& probability_of) {
+                                    int64_t index, const ProbabilityOf& value_of) {
   float* out = problem.probs.data + problem.offset(kSampleProbs, index);
   for (int64_t token = group.thread(); token < problem.vocabulary; token += group.threads()) {
-    out[token * problem.probs.stride] = probability_of(token);
+    out[token * problem.probs.stride] = value_of(token);
   }
 }
 
+// Accepts the draft's token or draws its replacement. `token_at` maps an index of `row` to its
+// token.
+template <class WeightOf, class TokenAt>
+__device__ int64_t try_draft(const ThreadGroup& group, const SampleProblem& problem, int64_t index,
+                             const Row<const float>& row, const WeightOf& weight_of,
+                             const TokenAt& token_at, RowFault& fault) {
+  const int64_t token = token_on_trial(problem, index);
+  uint64_t own = 0;
+  uint64_t of_token = 0;
+  for_each_element(group, row, [&](float logit, int64_t at) {
+    const uint64_t weight = weight_of(logit, at);
+    own += weight;
+    if (token_at(at) == token) of_token = weight;
+  });
+  const uint64_t total = group.sum(own);
+  if (accepts_draft(problem, index, token, probability_of(group.sum(of_token), total)))
+    return token;
+
+  const TokenList draft = row_list(problem, kDraftProbs, index);
+  int64_t first_bad = row.size;
+  const auto residual_of = [&](float logit, int64_t at) -> uint64_t {
+    const uint64_t weight = weight_of(logit, at);
+    if (weight == 0) return 0;
+    const auto q = static_cast<float>(draft.number(token_at(at)));
+    if (is_valid_setting(kDraftProbs, q)) return residual_weight(probability_of(weight, total), q);
+    first_bad = at < first_bad ? at : first_bad;
+    return 0;
+  };
+  own = 0;
+  for_each_element(group, row, [&](float logit, int64_t at) { own += residual_of(logit, at); });
+  if (const int64_t at = WholeGroup{group}.lowest(first_bad); at < row.size) {
+    fault = RowFault::of_setting(kDraftProbs, token_at(at),
+                                 static_cast<float>(draft.number(token_at(at))));
+    return -1;
+  }
+  // If p and q differ only by rounding, nothing is left over, and the replacement is drawn from p.
+  const bool has_residual = group.sum(own) > 0;
+  const uint64_t random = row_random(problem, index, RandomUse::kReplacement);
+  return token_at(locate(
+      group, row,
+      [&](float logit, int64_t at) {
+        return has_residual ? residual_of(logit, at) : weight_of(logit, at);
+      },
+      [&](uint64_t sum) { return drawn_weight(random, sum); }));
+}
+
 // Returns the token, or writes the probabilities.
-template <class T>
+template <bool kHasTrials, class T>
 __device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem, int64_t index,
                         const Row<const T>& whole, const RowSettings& settings, uint32_t own_max,
-                        const Peak& peak) {
+                        const Peak& peak, RowFault& fault) {
   __shared__ Shortlist<T> shortlist;
   // A shortlist keeps the row's order, so the same steps give the same token on either.
   Row<const T> row = whole;
@@ -202,33 +248,41 @@ __device__ int64_t draw(const ThreadGroup& cluster, const SampleProblem& problem
     }
   }
   Weigher weigher = Weigher::of(peak.logit(), settings.temperature);
-  Cut cut = find_cut(group, row, settings, weigher, range, limits);
+  Cut cut = find_cut(group, row, settings, weigher, range, limits, problem.keeps_ties);
   weigher = weigher.with_min_p(settings.min_p);
   const auto weight_of = [&](float logit, int64_t at) {
     return cut.keeps(logit, at) ? weigher(logit) : 0;
   };
 
-  if (problem.probs.data == nullptr) {
+  const auto token_at = [&](int64_t at) { return listed ? shortlist.tokens[at] : at; };
+  if constexpr (kHasTrials) {
+    if (token_on_trial(problem, index) >= 0) {
+      return try_draft(group, problem, index, row, weight_of, token_at, fault);
+    }
+  }
+  if (kHasTrials || problem.probs.data == nullptr) {
     const uint64_t random = row_random(problem, index);
     const int64_t at =
         locate(group, row, weight_of, [&](uint64_t total) { return drawn_weight(random, total); });
-    return listed ? shortlist.tokens[at] : at;
+    return token_at(at);
   }
   uint64_t own = 0;
   for_each_element(group, row, [&](float logit, int64_t at) { own += weight_of(logit, at); });
-  const auto total = static_cast<float>(group.sum(own));
+  const uint64_t total = group.sum(own);
   if (listed && cut.last < row.size) cut.last = shortlist.tokens[cut.last];
   write_probabilities(cluster, problem, index, [&](int64_t token) {
     const uint64_t weight = weight_of(widen(whole.data[token * whole.stride]), token);
-    return unfused::divide(static_cast<float>(weight), total);
+    return probability_of(weight, total);
   });
   return -1;
 }
 
 // With kCopies the logits, of any type, are first copied to a row of floats, and T is float.
-template <class T, bool kCopies>
+// kHasTrials says that there are draft probabilities.
+template <class T, bool kCopies, bool kHasTrials>
 __device__ void sample_row(const SampleArgs& args, int64_t index) {
   const SampleProblem& problem = args.problem;
+  if (is_past_draft(problem, index)) return;
   const ThreadGroup group = ThreadGroup::cluster();
   const int64_t scratch = Cluster::index() * problem.vocabulary;
   Row<const T> row{nullptr, 1, problem.vocabulary};
@@ -261,7 +315,9 @@ __device__ void sample_row(const SampleArgs& args, int64_t index) {
       fault = {SampleStatus::kAllMasked, kSampleLogits, 0, 0};
     } else {
       is_drawn = !settings.is_greedy();
-      token = is_drawn ? draw(group, problem, index, row, settings, own.key, peak) : peak.index;
+      token = is_drawn
+                  ? draw<kHasTrials>(group, problem, index, row, settings, own.key, peak, fault)
+                  : peak.index;
     }
   }
   if (group.thread() == 0) finish_row(problem, index, token, fault);
@@ -272,10 +328,10 @@ __device__ void sample_row(const SampleArgs& args, int64_t index) {
   }
 }
 
-template <class T, bool kCopies>
+template <class T, bool kCopies, bool kHasTrials = false>
 __global__ void __launch_bounds__(kMostGroupBlockThreads, 1)
     sample_rows(const __grid_constant__ SampleArgs args) {
-  sample_row<T, kCopies>(args, args.first_row + Cluster::index());
+  sample_row<T, kCopies, kHasTrials>(args, args.first_row + Cluster::index());
   Cluster::sync();  // Other blocks may still be reading this block's shared memory.
 }
 
@@ -286,14 +342,23 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+__global__ void __launch_bounds__(kBlockThreads)
+    cut_drafts(const __grid_constant__ DraftProblem problem) {
+  for (int64_t i = grid_thread(); i < problem.sequences.count; i += grid_threads()) {
+    finish_draft(problem, i);
+  }
+}
+
 }  // namespace
 
 void sample(Runtime& runtime, const SampleProblem& problem) {
   const int64_t rows = problem.rows.count;
-  const bool copies = problem.has_allowed || problem.has_lists() || problem.logits.stride != 1 ||
-                      problem.logits.dtype == DType::kFloat64;
+  const bool has_trials = problem.list(kDraftProbs).size > 0;
+  const bool copies = has_trials || problem.has_allowed || problem.has_lists() ||
+                      problem.logits.stride != 1 || problem.logits.dtype == DType::kFloat64;
   const auto kernel = visit_float(problem.logits.dtype, [&](auto type) {
     using T = std::conditional_t<sizeof(type) == 2, decltype(type), float>;
+    if (has_trials) return &sample_rows<float, true, true>;
     return copies ? &sample_rows<float, true> : &sample_rows<T, false>;
   });
   Grid grid = grid_for_rows<SampleMemory>(runtime, kernel, rows, problem.vocabulary);
@@ -311,6 +376,10 @@ void sample(Runtime& runtime, const SampleProblem& problem) {
     grid.clusters = std::min(grid.clusters, rows - args.first_row);
     launch(runtime, kernel, grid, args);
   }
+}
+
+void finish_drafts(Runtime& runtime, const DraftProblem& problem) {
+  launch(runtime, cut_drafts, blocks_for(problem.sequences.count), kBlockThreads, problem);
 }
 
 void write_logprobs(Runtime& runtime, const LogprobsProblem& problem) {

@@ -196,12 +196,25 @@ void list(Mirror& mirror, SampleProblem& p) {
   mirror.add(p.step, over(p.rows, kStep));
   for (int operand = kBiasValues; operand <= kAllowed; ++operand) {
     ListTensor& tensor = p.lists[operand - kBiasValues];
-    mirror.add_rows(tensor, over(p.rows, operand), tensor.size);
+    auto rows = only_operands<1>(p.rows, {operand});
+    // The last place has no draft. Places are the last axis, which a draft's ids keep from folding.
+    if (operand == kDraftProbs && tensor.size > 0) --rows.shape[rows.rank - 1];
+    mirror.add_rows(tensor, over(rows), tensor.size);
   }
   mirror.add(p.tokens, over(p.rows, kSampleTokens));
   mirror.add(p.status, over(p.rows, kSampleStatus));
   mirror.add_rows(p.probs, over(p.rows, kSampleProbs), p.vocabulary);
   mirror.add(p.faults);
+}
+
+void list(Mirror& mirror, DraftProblem& p) {
+  SampleProblem& drawn = p.drawn;
+  ListTensor& ids = drawn.lists[kDraftIds - kBiasValues];
+  mirror.add_rows(ids, over(drawn.rows, kDraftIds), ids.size);
+  mirror.add(drawn.tokens, over(drawn.rows, kSampleTokens));
+  mirror.add(drawn.status, over(drawn.rows, kSampleStatus));
+  mirror.add(p.counts, over(p.sequences));
+  mirror.add(drawn.faults);
 }
 
 void list(Mirror& mirror, LogprobsProblem& p) {
@@ -269,8 +282,8 @@ void use_cpu(Backend& backend) {
          &Backend::merge_slices, &Backend::token_logprobs, &Backend::id_lists, &Backend::divergence,
          &Backend::softmax, &Backend::choose_tokens, &Backend::copy_rows, &Backend::sum_tokens,
          &Backend::lookup, &Backend::lookup_backward, &Backend::count_mask, &Backend::move_masked,
-         &Backend::sample, &Backend::write_logprobs, &Backend::topk, &Backend::topk_backward>(
-      backend);
+         &Backend::sample, &Backend::finish_drafts, &Backend::write_logprobs, &Backend::topk,
+         &Backend::topk_backward>(backend);
 }
 
 void softmax_through_cpu(Runtime& runtime, const SoftmaxProblem& problem) {

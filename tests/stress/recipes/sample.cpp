@@ -1,14 +1,15 @@
 // Sampling from options, from requests and by a sampler.
+#include <utility>
+
 #include "stress/recipes/recipes.h"
 
 namespace logitkit::test {
 namespace {
 
 struct Logits {
-  explicit Logits(Trial& t)
-      : shape(t.shape(1, LK_MAX_RANK)),
-        rows(rows_of(shape)),
-        view(values(t, float_type(t), shape)) {}
+  explicit Logits(Trial& t) : Logits(t, t.shape(1, LK_MAX_RANK)) {}
+  Logits(Trial& t, const Sizes& sizes)
+      : shape(sizes), rows(rows_of(shape)), view(values(t, float_type(t), shape)) {}
 
   Sizes shape;
   Sizes rows;
@@ -38,6 +39,8 @@ lk_sample_options& filters(Trial& t, const Logits& x) {
   set(t, o.repetition_penalty, 1.2, x.rows);
   set(t, o.presence_penalty, 0.5, x.rows);
   set(t, o.frequency_penalty, 0.25, x.rows);
+  // A ban may leave no token, which a valid call then must not raise.
+  if (o.on_invalid == LK_ON_INVALID_FLAG) set(t, o.no_repeat_ngram_size, 2, x.rows);
   if (t.maybe()) {
     const Sizes shape = list(t.small_size());
     o.bias_ids = ids(t, shape, vocabulary, -1);
@@ -95,6 +98,17 @@ void sampling_probs(Trial& t) {
   t.calls(lk_sampling_probs, {x.view, t.output(LK_FLOAT32, x.shape), &filters(t, x)});
 }
 
+void verify_draft(Trial& t) {
+  const Sizes shape = t.shape(2, LK_MAX_RANK);
+  Logits x(t, with(shape, static_cast<int>(shape.size()) - 2, t.random().below(4) + 1));
+  const Sizes places = std::exchange(x.rows, rows_of(x.rows));
+  const Sizes draft = joined(x.rows, {places.back() - 1});
+  t.calls(lk_verify_draft,
+          {x.view, ids(t, draft, shape.back(), -1), t.output(LK_INT64, places),
+           t.output(LK_INT64, x.rows), sample_options(t, x),
+           t.maybe() ? between(t, 0, 1, float_type(t), joined(draft, {shape.back()})) : nullptr});
+}
+
 // A wrong count is one that is too small, or that no memory can hold.
 template <class T>
 void set_list(Trial& t, const T*& items, size_t& count, std::vector<T> list) {
@@ -120,7 +134,7 @@ void vary_request(Trial& t, lk_sample_request& r) {
   set_list(t, r.prompt_ids, r.prompt_ids_count, {0, -1, 0});
   set_list(t, r.output_ids, r.output_ids_count, {0, 0});
   t.may_spoil(r.seed, r.step, r.temperature, r.top_k, r.top_p, r.min_p, r.repetition_penalty,
-              r.presence_penalty, r.frequency_penalty);
+              r.presence_penalty, r.frequency_penalty, r.no_repeat_ngram_size);
   t.may_become<size_t>(r.size, {0, 12, SIZE_MAX});
 }
 
@@ -176,6 +190,7 @@ std::vector<COperator> sample_recipes() {
   return {{"sample", sample},
           {"sample_with_logprobs", sample_with_logprobs},
           {"sampling_probs", sampling_probs},
+          {"verify_draft", verify_draft},
           {"sample_requests", sample_requests},
           {"sampler", sampler, {"Sampler", "sampler_"}}};
 }

@@ -396,3 +396,36 @@ fn filters_come_before_the_limits_and_min_p_after() -> Result<()> {
     });
     Ok(())
 }
+
+#[test]
+fn a_draft_changes_no_token_of_the_text() -> Result<()> {
+    on_each_device(|device| {
+        let logits = scattered(&[12, 5], 3, device)?;
+        let new = || LogitsProcessor::new(7, Some(0.8), Some(0.9));
+        let ban = Filters {
+            no_repeat_ngram_size: 3,
+            ..Default::default()
+        };
+        let (mut processor, mut text) = (new(), vec![]);
+        for place in 0..12 {
+            let filters = Filters {
+                output_ids: &text,
+                ..ban
+            };
+            text.push(processor.sample_with(&logits.get(place)?, &filters)?);
+        }
+        let (mut processor, mut done) = (new(), 0);
+        // Each draft is right at first, and then mostly wrong.
+        while done < 9 {
+            let rows = logits.narrow(0, done, 4)?;
+            let filters = Filters {
+                output_ids: &text[..done],
+                ..ban
+            };
+            let tokens = processor.verify_draft(&rows, &[text[done], 0, 1], None, &filters)?;
+            assert!(tokens.len() >= 2 && text[done..].starts_with(&tokens));
+            done += tokens.len();
+        }
+        Ok(())
+    })
+}
