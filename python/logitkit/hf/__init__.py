@@ -13,11 +13,12 @@ from logitkit._head import budget
 from logitkit._linear_cross_entropy import TokenStats
 from logitkit._torch.tensors import aligned
 from logitkit.hf import _head, _tables
+from logitkit.hf._generate import generate
 from logitkit.hf._loss import Loss
 from logitkit.hf._patch import OWN_LOSS, TRL_HEAD, Patch
 from logitkit.hf._probe import Finding, probe
 
-__all__ = ["PatchReport", "last_stats", "patch", "unpatch"]
+__all__ = ["PatchReport", "generate", "last_stats", "patch", "unpatch"]
 
 # For each choice of `logits`, the values of `model.training` at which a call is fused.
 _FUSED_MODES = {"eval": (True,), "always": (), "never": (True, False)}
