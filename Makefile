@@ -1,6 +1,6 @@
 # Each target installs what it needs: Debian's or Homebrew's packages through scripts/need.sh, and
 # Python's into .venv. macOS has GNU Make 3.81, so this file keeps to that.
-.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-metal test-release \
+.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-metal test-llama test-release \
 	test-packages test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
 	test-highway test-oldest-torch test-candle-cuda record-release build lint bench perplexity \
 	extension gpu-deps gpu-check metal-check cuda-estimates asan-build crate-library \
@@ -41,6 +41,8 @@ ctest = ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-
 # Lets the crates link what `make build` has compiled, and share what cargo compiles.
 with_library = LOGITKIT_LIB_DIR=$(CURDIR)/build/installed/lib CARGO_TARGET_DIR=$(CURDIR)/build/cargo
 CANDLE_CRATE := --locked --manifest-path rust/logitkit-candle/Cargo.toml
+# llama.cpp comes from conda-forge, and what needs it is skipped on a machine without micromamba.
+LLAMA := $(if $(shell command -v micromamba),build/llama/include/llama.h)
 # Installs conda-forge's packages $(2) into the folder $(1).
 conda = @command -v micromamba >/dev/null || { echo "Install micromamba first." >&2; exit 2; }; \
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(1) --override-channels --channel conda-forge $(2)
@@ -52,7 +54,7 @@ run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-rust test-sanitizers test-metal ## The tests that CI runs
+test: test-cpp test-python test-rust test-sanitizers test-metal test-llama ## The tests that CI runs
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release,cpp)
@@ -71,6 +73,12 @@ test-metal: build asan-build interface-tools ## The Metal kernels on the stand-i
 	$(call ctest,release,metal)
 	$(call ctest,asan,metal)
 	$(PYTHON_RUN) -m pytest -q -m metal
+
+test-llama: crate-library $(LLAMA) ## <logitkit/llama.h> in llama.cpp's sampler chains, from C and C++
+	$(if $(LLAMA),tests/llama/run.sh build/installed build/llama,@echo "Skipped: llama.cpp needs micromamba.")
+
+build/llama/include/llama.h:
+	$(call conda,build/llama,'llama.cpp=9222=cpu*')
 
 asan-build: tools
 	@scripts/need.sh libgtest-dev libgmock-dev
@@ -167,11 +175,11 @@ build: tools .venv/installed $(if $(filter ON,$(CUDA)),$(NVCC)) ## Build everyth
 	@scripts/need.sh libgtest-dev libgmock-dev libdnnl-dev
 	$(call preset,release,,$(with_cuda) $(one_architecture))
 
-lint: crate-library ## Formatters' checks, linters and the type checker
+lint: crate-library $(LLAMA) ## Formatters' checks, linters and the type checker
 	@scripts/need.sh git=git clang-format=clang-format clang-tidy=clang-tidy libomp-dev
 	$(with_library) scripts/lint.sh
 
-bench: crate-library .venv/peers-installed ## Time logitkit beside its peers; ARGS="--help" lists the choices
+bench: crate-library .venv/peers-installed $(LLAMA) ## Time logitkit beside its peers; ARGS="--help" lists the choices
 	$(with_library) $(PYTHON_RUN) benchmarks/run.py $(ARGS)
 
 perplexity: ## distilgpt2's loss on TEXT=file

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-INSTALL = "micromamba create -y -p build/llama -c conda-forge 'llama.cpp=9222=cpu*'"
-
 
 class _Candidates(ctypes.Structure):
     _fields_ = (

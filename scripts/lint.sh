@@ -26,5 +26,7 @@ done
 cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
   -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \
   -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
-sources '*.c' | xargs -I FILE clang-tidy --quiet FILE -- -std=c11 -Iinclude
+without_llama=$([ -d build/llama ] || echo ':!tests/llama')
+sources '*.c' $without_llama |
+  xargs -I FILE clang-tidy --quiet FILE -- -std=c11 -Iinclude -isystem build/llama/include
 sources '*.cpp' '*.cu' | xargs .venv/bin/python scripts/tidy.py build/tidy
