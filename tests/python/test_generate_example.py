@@ -51,3 +51,11 @@ def test_a_seed_repeats_the_text_and_a_bad_flag_is_named(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="1"):
         run("--top-p", "2")
     assert "top_p is 2" in capsys.readouterr().err
+
+
+def test_a_draft_from_distilgpt2_leaves_gpt2s_text_as_it_is(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["speculate.py", PROMPT, "--tokens", "16"])
+    runpy.run_path(str(Path(EXAMPLE).with_name("speculate.py")), run_name="__main__")
+    alone, text, drafted, same_text = capsys.readouterr().out.splitlines()
+    assert text == same_text and PROMPT in text
+    assert int(drafted.split()[3]) < int(alone.split()[3]) == 16

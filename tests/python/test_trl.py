@@ -1,11 +1,16 @@
 """TRL's own trainers, with and without lk.trl.patch()."""
 
+import math
+import re
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 
 import logitkit as lk
+from manual import ROOT
 from tiny_models import SIZES, tiny, transformers
 
 trl = pytest.importorskip("trl")
@@ -188,3 +193,15 @@ def test_another_trl_is_left_as_it_is(change, monkeypatch):
     (message,) = [str(one.message) for one in caught]
     assert "it knows TRL 1.20" in message and change in message
     assert trl.trainer.utils._ChunkedLogProbFunction is logprobs
+
+
+@pytest.mark.model
+def test_the_example_distils_gpt2_with_the_same_losses(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("The logits are the largest tensor of a training step.")
+    flags = "--steps=2", "--batch=2", "--length=4"
+    command = [sys.executable, ROOT / "examples/distill.py", text, *flags]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = re.findall(r"^(?:unpatched|patched) +(\S+) +(\S+) +\S+ +\d+$", output, re.M)
+    unpatched, patched = ([float(loss) for loss in row] for row in rows)
+    assert patched == pytest.approx(unpatched, abs=1e-4) and 0 < patched[0] < math.log(2)
