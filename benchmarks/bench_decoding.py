@@ -12,11 +12,24 @@ from torch import Tensor
 import llama_sampler
 import logitkit as lk
 import peers
-from harness import Job, Settings, Table, best_peer, beyond_cache, ms, race, ratio, read_limit
+from harness import (
+    Job,
+    Settings,
+    Table,
+    best_peer,
+    beyond_cache,
+    ms,
+    race,
+    ratio,
+    read_limit,
+    slow_race,
+)
 
 VOCABULARY = 128256
 BATCHES = (1, 64)
 K = 50
+DRAFT = 4
+NEW_TOKENS = 32
 FILTERS: dict[str, dict[str, Any]] = {
     "plain": {},
     "top_k 50, top_p .9": {"top_k": K, "top_p": 0.9},
@@ -81,9 +94,7 @@ def sampling(settings: Settings, device: str) -> Table:
         note="The error is the total variation distance from float64's probabilities.",
     )
     if on_cpu and llama is None:
-        table.note += (
-            f" llama.cpp is not installed, so it was not timed: `{llama_sampler.INSTALL}`."
-        )
+        table.note += " llama.cpp was not timed, because installing it needs micromamba."
     shapes = [(1, form) for form in SPREADS] if on_cpu else [(rows, "") for rows in BATCHES]
     for rows, form in shapes:
         name = f"{rows} × {VOCABULARY} f32{form}"
@@ -109,6 +120,71 @@ def sampling(settings: Settings, device: str) -> Table:
                 jobs = {"ours": functools.partial(sampler.sample, row), "llama": chain}
                 cells += compared(race(jobs, settings.repeats))
             table.add(name, label, *cells, f"{error:.0e}")
+    return table
+
+
+def drafts(settings: Settings, device: str) -> Table:
+    table = Table(
+        f"verify_draft, {DRAFT} draft tokens of {VOCABULARY}, ms",
+        ["filters", f"{DRAFT + 1} calls of sample", "verify_draft", "÷", "with draft_probs", "÷"],
+        note="The draft's logits are the target's plus noise.",
+    )
+    logits = 3 * torch.randn(DRAFT + 1, VOCABULARY, device=device)
+    rows, of_draft = list(logits), logits[:-1] + torch.randn_like(logits[:-1])
+
+    def add_row(label: str, filters: dict[str, Any]) -> None:
+        probs = lk.sampling_probs(of_draft, **filters)
+        draft = lk.sample(of_draft, seed=0, step=0, **filters)
+        verify = functools.partial(lk.verify_draft, logits, draft, seed=1, step=0, **filters)
+
+        def one_by_one() -> list[Tensor]:
+            return [lk.sample(row, seed=1, step=i, **filters) for i, row in enumerate(rows)]
+
+        tokens, count = verify()
+        if not torch.equal(tokens[:count], torch.stack(one_by_one())[:count]):
+            raise AssertionError(f"with {label}, a draft changed the text")
+        jobs: dict[str, Job] = {
+            "sample": one_by_one,
+            "ids": verify,
+            "probs": functools.partial(verify, draft_probs=probs),
+        }
+        with contextlib.nullcontext() if device == "cpu" else lk.deferred_checks():
+            limit, *ours = race(jobs, settings.repeats, device).values()
+        table.add(label, ms(limit), *[cell for x in ours for cell in (ms(x), ratio(x, limit))])
+
+    for label, filters in FILTERS.items():
+        if settings.wants(f"verify_draft {label}"):
+            add_row(label, filters)
+    return table
+
+
+def generation(settings: Settings) -> Table:
+    table = Table(
+        "generate on distilgpt2 with top_p .9, tokens a second",
+        ["sequences", "transformers", "with lk.hf.generate", "speed-up"],
+        note=f"Each sequence has {NEW_TOKENS} new tokens. The model runs in float32.",
+    )
+    if not settings.wants("generate"):
+        return table
+    from transformers import AutoModelForCausalLM
+
+    model: Any = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    for rows in 1, 16:
+        prompts = torch.randint(50000, (rows, 8))
+        theirs = functools.partial(
+            model.generate,
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            top_k=0,
+            top_p=0.9,
+            max_new_tokens=NEW_TOKENS,
+            eos_token_id=None,
+        )
+        ours = functools.partial(theirs, custom_generate=lk.hf.generate)
+        times = slow_race({"theirs": theirs, "ours": ours}, settings.repeats).values()
+        rates = [f"{rows * NEW_TOKENS * 1e3 / time:.0f}" for time in times]
+        table.add(str(rows), *rates, ratio(*times))
     return table
 
 
@@ -177,9 +253,12 @@ def along_rows(settings: Settings, device: str) -> Table:
 
 def cpu(settings: Settings) -> Iterator[Table]:
     yield sampling(settings, "cpu")
+    yield drafts(settings, "cpu")
+    yield generation(settings)
     yield along_rows(settings, "cpu")
 
 
 def gpu(settings: Settings) -> Iterator[Table]:
     yield sampling(settings, "cuda")
+    yield drafts(settings, "cuda")
     yield along_rows(settings, "cuda")

@@ -1,10 +1,6 @@
 """The fused head beside PyTorch, TRL and its own matmuls, and log-probabilities."""
 
-import ctypes
 import functools
-import statistics
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -13,14 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 import logitkit as lk
-from harness import Job, Settings, Table, fastest, ms, race, ratio, read_limit
+from harness import Job, Settings, Table, fastest, ms, race, ratio, read_limit, slow_race
 from logitkit._torch import head as torch_head
+from memory import peak_bytes
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _NAMES = {torch.float32: "f32", torch.bfloat16: "bf16"}
-# A call takes seconds on a CPU.
-_MOST_CPU_REPEATS = 3
 # Where torch has no fast bfloat16 matmuls, its peers would take minutes a call at the full size.
 _EMULATED_TOKENS = 64
 # Here the weight's gradient is far larger than the logits.
@@ -95,17 +90,6 @@ class Head:
         return f"{error:.1e}"
 
 
-def _slow_race(jobs: dict[str, Job], repeats: int) -> dict[str, float]:
-    """`race` for jobs of seconds. The median drops each one's first, cold call."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(repeats):
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
 def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) -> Table:
     peers = _peers()
     columns = ["logitkit", "matmuls", *peers, "÷ matmuls", "best peer ÷", "half ignored", "error"]
@@ -128,7 +112,7 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
         if device == "cuda":
             times = race(jobs, settings.repeats, device)
         else:
-            times = _slow_race(jobs, min(settings.repeats, _MOST_CPU_REPEATS))
+            times = slow_race(jobs, settings.repeats)
         table.add(
             name,
             ms(times["ours"]),
@@ -154,43 +138,6 @@ def _head_table(settings: Settings, shape: tuple[int, int, int], device: str) ->
     return table
 
 
-class _MallocInfo(ctypes.Structure):
-    """glibc's mallinfo2."""
-
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ("arena", "a", "b", "c", "mapped", "d", "e", "in_arena", "f", "g")
-    ]
-
-
-def _allocated_bytes() -> int:
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _MallocInfo
-    facts = mallinfo()
-    return int(facts.mapped + facts.in_arena)
-
-
-def _cpu_peak_bytes(job: Job) -> int:
-    """The most that malloc has handed out beyond what it had before, polled while `job` runs.
-
-    Each thread has its own workspace, so a new one starts without any.
-    """
-    worker = threading.Thread(target=job)
-    before = peak = _allocated_bytes()
-    worker.start()
-    while worker.is_alive():
-        peak = max(peak, _allocated_bytes())
-        worker.join(0.005)
-    return peak - before
-
-
-def _gpu_peak_bytes(job: Job) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    job()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def _memory_table(settings: Settings, shape: tuple[int, int, int], device: str) -> Table:
     table = Table(
         "linear_cross_entropy's memory (MiB)",
@@ -205,7 +152,7 @@ def _memory_table(settings: Settings, shape: tuple[int, int, int], device: str) 
         head = Head((tokens, hidden, classes), dtype, device)
         lk.linear_cross_entropy(head.input[:1], head.weight.detach(), head.target[:1])  # Imports.
         job = functools.partial(lk.linear_cross_entropy, head.input, head.weight, head.target)
-        peak = (_gpu_peak_bytes if device == "cuda" else _cpu_peak_bytes)(job)
+        peak = peak_bytes(job, device)
         # Only a batch that fits one chunk needs no float32 sum for the weight's gradient.
         weight_grad = head.weight.nbytes if tokens == _SHORT_BATCH[0] else 4 * head.weight.numel()
         grads = 4 * head.input.numel() + weight_grad

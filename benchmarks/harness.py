@@ -28,6 +28,7 @@ _SHORTEST_SAMPLE_SECONDS = 0.004
 # A short job starts with its threads awake and its data in the cache. The L3 cache takes a few
 # calls to fill, and with fewer the first contender would warm it for the next.
 _WARMING_CALLS = 4
+_MOST_SLOW_REPEATS = 3
 # A GPU's queue holds about a thousand launches, and one call of a peer may make thirty.
 _MOST_QUEUED_CALLS = 20
 # How long the GPU is held back for each call that is queued: about 0.4 ms.
@@ -76,6 +77,17 @@ def race(jobs: Mapping[str, Job], repeats: int, device: str = "cpu") -> dict[str
                 sample(job, _WARMING_CALLS)
             times[name].append(sample(job, calls[name]))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def slow_race(jobs: Mapping[str, Job], repeats: int) -> dict[str, float]:
+    """`race` for jobs of seconds on a CPU. The median drops each one's first, cold call."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(min(repeats, _MOST_SLOW_REPEATS)):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def beyond_cache(tensor: Tensor) -> Iterator[Tensor]:
