@@ -115,7 +115,11 @@ def cross_entropy_with_grad(
 def cross_entropy_loss(
     x: Array, target: ArrayLike, reduction: str = "mean", ignore_index: int = -100
 ) -> Array:
-    """`cross_entropy` with CANN Bench's prototype."""
+    """`cross_entropy` with CANN Bench's prototype. It also takes tensors on an Ascend NPU."""
+    if getattr(x, "is_npu", False):
+        import logitkit._torch.ascend as ascend
+
+        return ascend.cross_entropy_loss(x, target, reduction, ignore_index)  # type: ignore[no-any-return]
     loss, _ = _CROSS_ENTROPY_LOSS.entry()(
         x,
         target=target,
