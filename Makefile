@@ -1,9 +1,9 @@
 # Each target installs what it needs: Debian's or Homebrew's packages through scripts/need.sh, and
 # Python's into .venv. macOS has GNU Make 3.81, so this file keeps to that.
-.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-metal test-llama test-release \
+.PHONY: help run test test-cpp test-python test-rust test-sanitizers test-metal test-llama test-ascend test-release \
 	test-packages test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
 	test-highway test-oldest-torch test-candle-cuda record-release build lint bench perplexity \
-	extension gpu-deps gpu-check metal-check cuda-estimates asan-build crate-library \
+	extension gpu-deps gpu-check metal-check ascend-check ascend-tiles cuda-estimates asan-build crate-library \
 	interface-tools tools clean
 .NOTPARALLEL:
 
@@ -54,7 +54,7 @@ run: tools ## Build and run the C++ example
 	$(call preset,example)
 	build/example/examples/cross_entropy_example
 
-test: test-cpp test-python test-rust test-sanitizers test-metal test-llama ## The tests that CI runs
+test: test-cpp test-python test-rust test-sanitizers test-metal test-llama test-ascend ## The tests that CI runs
 
 test-cpp: build ## The C++ tests, on each SIMD target and on the GPU if there is one
 	$(call ctest,release,cpp)
@@ -79,6 +79,9 @@ test-llama: crate-library $(LLAMA) ## <logitkit/llama.h> in llama.cpp's sampler 
 
 build/llama/include/llama.h:
 	$(call conda,build/llama,'llama.cpp=9222=cpu*')
+
+test-ascend: extension ## The Ascend kernels in Triton's interpreter, and lowered for a 910B2
+	scripts/ascend.sh "not large"
 
 asan-build: tools
 	@scripts/need.sh libgtest-dev libgmock-dev
@@ -108,6 +111,7 @@ test-large: build ## Tensors past 2^31 elements, a long fuzz run and Python's he
 	$(call preset,asan,logitkit_tests)
 	LOGITKIT_FUZZ_SEEDS=$(FUZZ_SEEDS) build/asan/tests/logitkit_tests --gtest_filter='*Fuzz*'
 	$(PYTHON_RUN) -m pytest -q -m large
+	scripts/ascend.sh large
 
 test-portable: test-aarch64 test-macos test-clang test-highway test-oldest-torch test-candle-cuda ## The next six
 
@@ -207,6 +211,12 @@ gpu-check: ## On a machine with a GPU: STEPS=tests, sanitizers or bench; the rep
 
 metal-check: crate-library .venv/peers-installed ## On a Mac: test and time Metal, and print a report
 	@$(with_library) $(PYTHON_RUN) scripts/metal_check.py $(if $(REHEARSE),--rehearse)
+
+ascend-check: ## On a machine with an NPU: test CANN Bench's cases, and time them beside torch_npu
+	@$(or $(PYTHON),python3) ascend/device_check.py
+
+ascend-tiles: .venv/installed ## Print those cases' tiles, programs and bytes moved
+	@scripts/ascend.sh
 
 crate-library: build
 	@scripts/need.sh cargo=cargo cargo-clippy=rust-clippy rustfmt=rustfmt

@@ -8,7 +8,7 @@ sources() { git ls-files --cached --others --exclude-standard "$@"; }
 sources '*.h' '*.c' '*.cpp' '*.cu' '*.cuh' '*.metal' | xargs clang-format --dry-run --Werror
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
-.venv/bin/mypy python/logitkit benchmarks examples scripts
+.venv/bin/mypy python/logitkit benchmarks examples scripts ascend
 for crate in rust rust/logitkit-candle benchmarks/candle; do
   (
     cd $crate

@@ -40,7 +40,7 @@ def check_tensors(input: Tensor, target: Tensor, device_type: str) -> None:
         )
     shape = tuple(input.shape)
     if not (2 <= len(shape) <= 8 and 1 <= shape[1] <= _MOST_CLASSES):
-        why = f"has shape {shape}, but needs 2 to 8 axes, with 1 to {_MOST_CLASSES} classes on axis 1."
+        why = f"has shape {shape}, but needs 2 to 8 axes and 1 to {_MOST_CLASSES} classes."
         raise _error(ValueError, "input", str(shape), why)
     if input.numel() // shape[1] > _MOST_POSITIONS:
         why = f"has shape {shape}, with more than {_MOST_POSITIONS} positions."
@@ -68,6 +68,8 @@ def _check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> 
         *first, last = map(_name, dtypes)
         why = f"is {_name(value.dtype)}, but must be {', '.join(first)} or {last}."
         raise _error(TypeError, name, _name(value.dtype), why)
+    if value.is_neg():
+        raise _error(ValueError, name, None, "is a lazily negated view. Call resolve_neg on it.")
     if value.requires_grad and torch.is_grad_enabled():
         why = "requires a gradient, but Ascend has no backward kernel. Detach it or use no_grad."
         raise _error(ValueError, name, None, why)
@@ -103,8 +105,8 @@ def label_error(target: Tensor, classes: int, ignore_index: int) -> Exception:
         advice = f"To skip such labels pass ignore_index={label} (it is {ignore_index})."
     elif 2**31 <= label < 2**32 and label - 2**32 in (-100, -1, ignore_index):
         advice = (
-            f"This is {label - 2**32} cast to unsigned (uint32): keep negative ids in a signed type."
-            f" ignore_index is {ignore_index}."
+            f"This is {label - 2**32} cast to unsigned (uint32): keep negative ids in a signed"
+            f" type. ignore_index is {ignore_index}."
         )
     else:
         advice = (

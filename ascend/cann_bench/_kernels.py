@@ -122,7 +122,6 @@ def position_losses(
     target_line_stride: tl.tensor,
     out_line_stride: tl.tensor,
     more_axes: tl.constexpr,
-    more_rank: tl.constexpr,
     ignore_index: tl.constexpr,
     stores_losses: tl.constexpr,
     phase: tl.constexpr,
@@ -137,6 +136,7 @@ def position_losses(
     """
     is_soft: tl.constexpr = target.dtype.element_ty.is_floating()
     axis: tl.constexpr = 1 if layout == "rows" else 0
+    axes: tl.constexpr = tl.constexpr(more_axes)  # The interpreter passes a bare tuple.
     position = tl.arange(0, tile_positions)
     zeros = tl.zeros((tile_positions,), tl.float32)
     total, excess, count = zeros, zeros, zeros
@@ -149,12 +149,12 @@ def position_losses(
         left = tl.minimum(length - start, tile_positions).to(tl.int32)
         input_at, target_at = start * input_stride, start * target_stride
         out_at = start * out_stride
-        for i in tl.static_range(more_rank):
-            index = line % more_axes.value[i][0]
-            line = line // more_axes.value[i][0]
-            input_at += index * more_axes.value[i][1]
-            target_at += index * more_axes.value[i][2]
-            out_at += index * more_axes.value[i][3]
+        for i in tl.static_range(len(axes.value)):
+            size, input_step, target_step, out_step = axes.value[i]
+            input_at += line % size * input_step
+            target_at += line % size * target_step
+            out_at += line % size * out_step
+            line //= size
         input_at += line * input_line_stride
         target_at += line * target_line_stride
         out_at += line * out_line_stride

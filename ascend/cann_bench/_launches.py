@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from cann_bench import _kernels
@@ -53,8 +52,7 @@ def launches(
         "target_line_stride": last.target,
         "out_line_stride": last.out,
         # Triton takes tuples only as constants. Contiguous and channels-last tensors have no more.
-        "more_axes": tl.constexpr(tuple(map(tuple, more_axes))),
-        "more_rank": len(more_axes),
+        "more_axes": tuple(map(tuple, more_axes)),
         "ignore_index": ignore_index,
         "stores_losses": reduction == "none",
         "phase": "merge" if is_split else "whole",

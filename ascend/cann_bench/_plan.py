@@ -104,29 +104,26 @@ def _position_axes(problem: Problem) -> list[Axis]:
     return [Axis(0, 1, 1, 1)] if 0 in sizes else axes or [Axis(1, 1, 1, 1)]
 
 
-def _position_padding(problem: Problem, line: Axis) -> int:
-    """How much the labels and the losses of a tile swell on the chip."""
-    is_dense = (problem.is_soft or line.target == 1) and (
-        problem.reduction != "none" or line.out == 1
-    )
-    return 1 if is_dense else STRIDED_PADDING
-
-
-def _tile_padding(problem: Problem, layout: str, line: Axis) -> int:
-    """How much a tile swells. If positions are its last axis, their padding spreads to it."""
-    strides = (line.input, line.target)
+def _padding(problem: Problem, layout: str, line: Axis) -> tuple[int, int]:
+    """How much a tile swells on the chip, and how much the vectors with one entry a position do."""
+    input, target = line.input, line.target
     if layout != "columns":
-        strides = (problem.input_strides[1], problem.target_strides[1] if problem.is_soft else 1)
-    if strides[0] != 1 or (problem.is_soft and strides[1] != 1):
-        return STRIDED_PADDING
-    return 1 if layout == "rows" else _position_padding(problem, line)
+        input = problem.input_strides[1]
+        target = problem.target_strides[1] if problem.is_soft else target
+    is_tile_strided = input != 1 or (problem.is_soft and target != 1)
+    are_labels_strided = not problem.is_soft and target != 1
+    are_losses_strided = problem.reduction == "none" and line.out != 1
+    tile = STRIDED_PADDING if is_tile_strided else 1
+    vectors = STRIDED_PADDING if are_labels_strided or are_losses_strided else 1
+    # Where both have the positions as their last axis, the padding of one spreads to the other.
+    return (tile, vectors) if layout == "rows" else (max(tile, vectors),) * 2
 
 
 def _most_classes(problem: Problem, layout: str, line: Axis, positions: int) -> int:
     """The classes that fit in a tile beside that many positions, or 0 if the layout is unfit."""
+    tile_padding, vector_padding = _padding(problem, layout, line)
     elements = TILE_ELEMENTS // (2 if problem.is_soft else 1) // positions
-    elements -= POSITION_ELEMENTS * _position_padding(problem, line)
-    most = max(0, elements // _tile_padding(problem, layout, line))
+    most = max(0, (elements - POSITION_ELEMENTS * vector_padding) // tile_padding)
     if layout == "rows":
         return most // ALIGNMENT * ALIGNMENT
     if positions < ALIGNMENT:
@@ -153,7 +150,7 @@ def _plan(
     splits = _ceil(classes, steps * tile_classes)
 
     first, last = (positions, tile_classes) if layout == "rows" else (tile_classes, positions)
-    tile_cost = first * max(last * _tile_padding(problem, layout, axes[0]), VECTOR_LANES)
+    tile_cost = first * max(last * _padding(problem, layout, axes[0])[0], VECTOR_LANES)
     job_cost = steps * (tile_cost + STEP_COST) + STEP_COST
     merge_cost = LAUNCH_COST + splits * STEP_COST if splits > 1 else 0
     cost = _ceil(tiles * splits, cores) * job_cost + merge_cost

@@ -2,13 +2,12 @@
 
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import ascendnpuir
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 CHIP = "Ascend910B2"
 BISHENGIR = Path(ascendnpuir.__file__).parent / "bin/bishengir-compile"
@@ -20,20 +19,20 @@ OPTIONS += ["tuning-mode"]
 
 
 def linalg_of(launch):
-    """Specialises the arguments as the JIT does, which makes a constant of each integer 1."""
-    backend = compiler.AscendBackend(GPUTarget("npu", CHIP, 0))
-    parameters = launch.kernel.params
-    values = [launch.arguments[parameter.name] for parameter in parameters]
-    attributes = backend.get_attrs_descriptor(parameters, values)
-    signature, constants = {}, {}
-    for parameter, value in zip(parameters, values, strict=True):
-        if not parameter.is_constexpr:
-            signature[parameter.name] = mangle_type(value)
-        if parameter.is_constexpr or parameter.num in attributes.get_constants():
-            constants[parameter.name] = value
-    options, context = backend.parse_options({}), ir.context()
+    """Triton's own JIT binds and specialises the arguments, with a stand-in for the driver."""
+    target = GPUTarget("npu", CHIP, 0)
+    driver = mock.Mock(**{"active.get_current_target.return_value": target})
+    with (
+        mock.patch("triton.runtime.jit.driver", driver),
+        mock.patch("triton.compiler.compile", return_value=None) as compile,
+    ):
+        launch.kernel.binder = None  # It would keep the last call's `compile`.
+        launch.kernel.warmup(grid=(launch.programs,), **launch.arguments)
+    (source,) = compile.call_args.args
+    backend, context = compiler.AscendBackend(target), ir.context()
+    options = backend.parse_options(compile.call_args.kwargs["options"])
     ir.load_dialects(context)
-    module = ASTSource(launch.kernel, signature, constants, attributes).make_ir(
+    module = source.make_ir(
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
     metadata = dict(vars(options))

@@ -3,7 +3,6 @@
 import math
 import random
 
-import interpreter
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import cann_bench
 import device_check
+import interpreter
 import tiles
 from cann_bench import _plan, cross_entropy_loss
 from cann_bench._launches import problem_of
@@ -236,10 +236,9 @@ def test_the_wrapper_calls_no_operator_of_torch(shape):
     logits, labels = Case(shape, float16, (0, 1)).tensors()
     with Recorder():
         cross_entropy_loss(logits, labels)
-    # The last two are the interpreter's.
-    allowed = {"empty", "__get__", "stride", "numel", "is_floating_point", "cpu", "data_ptr"}
-    assert "empty" in called
-    assert called <= allowed
+    properties = {"__get__", "stride", "numel", "is_floating_point", "is_neg"}
+    of_the_interpreter = {"cpu", "data_ptr"}
+    assert called - properties - of_the_interpreter == {"empty"}
 
 
 def test_the_device_check_reports_a_wrong_result_and_goes_on_after_an_error(capsys, monkeypatch):
@@ -259,3 +258,9 @@ def test_the_public_cases_meet_the_thresholds(case):
     golden = golden_loss(logits, labels, case.reduction, case.ignore_index)
     assert (loss.dtype, loss.shape) == (case.dtype, golden.shape)
     assert meets_thresholds(loss, golden), relative_errors(loss, golden)
+
+
+@pytest.mark.large
+def test_the_most_rows_of_the_specification():
+    logits = torch.randn(2_097_152, 2) * 10
+    assert_accurate(logits, target_for(logits, torch.int32))

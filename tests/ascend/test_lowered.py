@@ -1,15 +1,16 @@
 """The kernels compile for an Ascend 910B2, and their tiles fit its on-chip memory."""
 
+import itertools
 import re
 
 import pytest
 import torch
-from lowering import compiler_log, linalg_of
 from torch import bfloat16, float16, float32, int32, int64
 
 from cann_bench._launches import launches, problem_of
 from cann_bench._plan import best_plan, plans
 from cases import CASES
+from lowering import compiler_log, linalg_of
 
 
 def empty(*shape, dtype=float32):
@@ -25,7 +26,8 @@ def launches_of(logits, target, reduction, ignore_index=-100, plan=None):
 def assert_lowers(launch, folder):
     """Returns the lowered code. Only hivmc, which would make a binary of it, may be missing."""
     log = compiler_log(linalg_of(launch), folder)
-    assert re.findall(r"error: .*|.*overflow (?:detected|, requires).*", log) == [], launch
+    problems = re.findall(r"error: .*|ub overflow.*|overflow detected.*", log)
+    assert not problems, f"{problems} for {launch}"
     assert "IR Dump After ConvertHIVMToStandard" in log
     assert "Cannot find hivmc" in log
     return log
@@ -66,15 +68,16 @@ def test_other_calls_lower(name, tmp_path):
         assert_lowers(launch, tmp_path)
 
 
+DTYPES = [(float32, int64), (float16, int32), (float32, float32), (bfloat16, bfloat16)]
+TILINGS = [
+    *itertools.product(["rows", "columns"], [1 << 20], DTYPES, ["nothing", "logits", "target"]),
+    *itertools.product(["packed"], [2, 7, 8, 15], DTYPES, ["nothing"]),
+    *itertools.product(["packed"], [2, 15], DTYPES[:2], ["target"]),
+]
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("strided", ["nothing", "logits", "target"])
-@pytest.mark.parametrize(
-    "dtypes", [(float32, int64), (float16, int32), (bfloat16, float32)], ids=str
-)
-@pytest.mark.parametrize(
-    ("layout", "classes"),
-    [("rows", 1 << 20), ("columns", 1 << 20), *(("packed", c) for c in (2, 7, 8, 15))],
-)
+@pytest.mark.parametrize(("layout", "classes", "dtypes", "strided"), TILINGS, ids=str)
 def test_the_largest_tile_of_each_width_fits(layout, classes, dtypes, strided, tmp_path):
     def tensor(name, dtype, *shape):
         step = 2 if strided == name else 1
@@ -85,8 +88,6 @@ def test_the_largest_tile_of_each_width_fits(layout, classes, dtypes, strided, t
     logits, target = tensor("logits", dtypes[0], *shape), tensor("target", dtypes[1], *target_shape)
     reduction = "none" if dtypes[0] == float16 else "mean"
     fitting = [p for p in plans(problem_of(logits, target, reduction, 48)) if p.layout == layout]
-    if not fitting:
-        assert layout == "packed"
-        pytest.skip("rows with gaps are not packed")
+    assert fitting
     for plan in fitting[-1:] if layout == "packed" else fitting:
         assert_lowers(launches_of(logits, target, reduction, plan=plan)[0], tmp_path)

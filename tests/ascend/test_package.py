@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import interpreter
 import pytest
 import torch
 
 import cann_bench
+import interpreter
 import logitkit as lk
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for inf and NaN.
@@ -93,6 +93,7 @@ def test_an_npu_gives_the_errors_of_the_cpu(arguments):
         (LOGITS[0], LABELS[0], ValueError, r"{} has shape \(4,\), but needs 2 to 8 axes"),
         (LOGITS[:, :0], LABELS, ValueError, r"{} has shape \(3, 0\)"),
         (LOGITS[:1].expand(2**31, 4), LABELS, ValueError, "{} has shape .* positions"),
+        (LOGITS.cfloat().conj().imag, LABELS, ValueError, "{} is a lazily negated view"),
         (LOGITS, LABELS.to("meta"), ValueError, "target is on meta"),
         (LOGITS.clone().requires_grad_(), LABELS, ValueError, "{} requires a gradient"),
     ],
