@@ -21,6 +21,7 @@ from logitkit._errors import ValueError as ValueError
 from logitkit._ids import embedding, gather, index, index_select, masked_select
 from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
 from logitkit._native import version as _version
+from logitkit._record import record
 from logitkit._runtime import Info, check, deferred_checks, info, set_num_threads
 from logitkit._sample import (
     Sampler,
@@ -77,6 +78,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "masked_select",
+    "record",
     "sample",
     "sample_with_logprobs",
     "sampling_probs",

@@ -87,7 +87,7 @@ def test_the_operators_page_has_every_python_name():
 
 
 def test_the_trials_of_threads_and_memory_cover_every_operator():
-    settings = {"set_num_threads", "deferred_checks", "check", "info"}
+    settings = {"set_num_threads", "deferred_checks", "check", "info", "record"}
     assert set(OPERATORS) == {name for name in python_names() if "." not in name} - settings
 
 

@@ -35,6 +35,7 @@ mod matmul;
 mod memory;
 #[cfg(feature = "metal")]
 mod metal;
+mod record;
 mod rows;
 mod tensor;
 #[cfg(any(feature = "metal", test))]
@@ -52,6 +53,7 @@ pub use logitkit::{CompareOptions, CompareRule, Comparison, Error, ErrorKind, Er
 pub use logitkit::{Info, Reduction, TokenLogprobsOptions, info};
 pub use logits_processor::{Filters, LogitsProcessor, Sampling};
 pub use loss::CrossEntropyOptions;
+pub use record::Recorder;
 pub use rows::{argmax, count_nan, log_softmax, max, softmax, topk};
 pub use token_logprobs::{TokenLogprobs, linear_token_logprobs};
 pub use token_logprobs::{token_logprobs, token_logprobs_with, token_logprobs_within};

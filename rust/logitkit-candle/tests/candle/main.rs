@@ -7,6 +7,7 @@ mod errors;
 mod ids;
 mod linear;
 mod loss;
+mod record;
 mod rows;
 mod sampling;
 mod threads;
