@@ -1,4 +1,5 @@
 import ctypes
+import json
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import logitkit as lk
+from logitkit._cli.main import main
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,6 +50,25 @@ def build():
 def oracle(build):
     """The C++ tests' float64 implementations."""
     return ctypes.CDLL(f"{build}/tests/liblogitkit_oracle.so")
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command line, checks its exit status, and returns its JSON, text or error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        capsys.readouterr()
+        try:
+            actual = main(line.split(" ") if isinstance(line, str) else line)
+        except SystemExit as stop:
+            actual = stop.code
+        out, error = capsys.readouterr()
+        assert actual == status, out + error
+        assert error.count("\n") == (1 if error or status == 2 else 0)
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out + error
+
+    return run
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from safetensors.numpy import save, save_file
 
 import logitkit as lk
-from logitkit._cli.main import main
+from child_process import run_python
+from logitkit._cli import text_files
 
 S = np.sin(np.arange(12, dtype=np.float32)).reshape(3, 4)
 LABELS = np.array([2, -100, 1])
@@ -24,27 +25,9 @@ LOSS = pytest.approx(1.1282307)
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def samples(run):
     np.save("logits.npy", S)
     np.save("labels.npy", LABELS)
-
-
-@pytest.fixture
-def run(capsys):
-    """Runs a command line, checks its exit status, and returns its JSON, text or error."""
-
-    def run(line, status=0):
-        try:
-            actual = main(line.split())
-        except SystemExit as stop:
-            actual = stop.code
-        out, error = capsys.readouterr()
-        assert actual == status, out + error
-        assert error.count("\n") == (1 if error or status == 2 else 0)
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out + error
-
-    return run
 
 
 def npy(array):
@@ -99,6 +82,120 @@ def test_logits_as_people_save_them(run, name, content):
     assert run(f"compare {name} logits.npy --json")["tensors"][0]["max_abs"] == 0
 
 
+def saved_text(array, **options):
+    file = io.StringIO()
+    np.savetxt(file, array, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        saved_text(S),
+        saved_text(S, fmt="%.3f", delimiter=",", header="logits"),
+        saved_text(S, fmt="%g", delimiter="\t", header="c0\tc1\tc2\tc3", comments=""),
+        saved_text(np.c_[0:3, S], fmt="%g", delimiter=",", header=",0,1,2,3", comments=""),
+        str(S),
+        repr(S),
+        repr(torch.tensor(S, requires_grad=True) * 1),
+        "\n".join(str(row.tolist()) for row in S),
+    ],
+)
+def test_logits_as_people_print_them(run, text):
+    Path("a.txt").write_text(text)
+    assert run("loss a.txt labels.npy --json")["loss"] == pytest.approx(1.1282307, abs=1e-3)
+    run("compare a.txt logits.npy --atol 1e-3")
+
+
+@pytest.mark.parametrize("text", ["1\n2\n-inf\n", "1.000\n2.000\n-Inf", "1e0, 2., -1e9", "1 2 -99"])
+def test_one_position_is_a_column_or_a_row_of_logits(run, text):
+    Path("a.txt").write_text(text)
+    Path("b.txt").write_text("1")
+    assert run("loss a.txt b.txt --json")["loss"] == pytest.approx(math.log(1 + 1 / math.e))
+
+
+@pytest.mark.parametrize("text", ["0,5\n1,25\n", "0,5;1\n2;-1,5e-3\n"])
+def test_a_decimal_comma_is_not_taken_for_a_separator(run, text):
+    Path("a.csv").write_text(text)
+    assert "line 1 has '0,5', which may hold a decimal comma" in run("loss a.csv labels.npy", 2)
+
+
+def test_a_label_that_is_no_id_is_named_with_its_place(run):
+    np.save("a.npy", S[None, :2])
+    for text, named in (
+        ("[[NaN, 2]]", "NaN at [0, 0]"),
+        ("[[1, -Infinity]]", "-Infinity at [0, 1]"),
+        ("[[1, 2.5]]", "2.5 at [0, 1]"),
+        ("[[1e30, 2]]", "1e+30 at [0, 0]"),
+    ):
+        Path("b.json").write_text(text)
+        assert f"b.json: holds {named}, which is not an id" in run("loss a.npy b.json", 2)
+    Path("b.json").write_text("[[1.0, 0, 0, 0], [0, 1, NaN, 0]]")
+    assert "first [0, 1], where b.json holds NaN for class 2" in run("loss a.npy b.json", 1)
+
+
+def test_whole_floats_are_ids_unless_they_have_the_logits_shape(run):
+    np.save("a.npy", LABELS.astype(np.float32))
+    assert run("loss logits.npy a.npy --json")["loss"] == LOSS
+    np.savetxt("a.txt", np.eye(3, 4))
+    wanted = lk.cross_entropy(S, [0, 1, 2])
+    assert run("loss logits.npy a.txt --json")["loss"] == pytest.approx(wanted)
+
+
+def test_names_stay_text(run):
+    forged = "a\x1b[2J\nfake  ok\u202e"
+    save_file({forged: S, "my z_loss a": S}, "a.safetensors")
+    save_file({forged: S + 1, "my z_loss a": S + 0.001}, "b.safetensors")
+    np.savez("my z_loss b.npz", **{"my z_loss a": np.array(["x"])})
+    for line, status in (
+        ("compare a.safetensors b.safetensors", 1),
+        ("loss a.safetensors labels.npy", 2),
+        (["loss", forged, "labels.npy"], 2),
+        (["info", forged], 2),
+    ):
+        text = run(line, status)
+        assert r"a\x1b[2J\nfake  ok\u202e" in text
+        assert text.replace("\n", "").isprintable()
+    assert run("compare a.safetensors b.safetensors --json", 1)["tensors"][0]["name"] == forged
+    assert "my z_loss a" in run("loss a.safetensors labels.npy", 2)
+    both = ["compare", "my z_loss b.npz", "my z_loss b.npz"]
+    assert "my z_loss b.npz, tensor my z_loss a: compare:" in run(both, 2)
+
+
+def test_text_past_the_limit_is_refused_unread(run, monkeypatch):
+    with open("a.txt", "wb") as file:
+        file.truncate((1 << 30) + 1)
+    assert "larger than 1024 MiB" in run("loss logits.npy a.txt", 2)
+    monkeypatch.setattr(text_files, "_MAX_MIB", 2)
+    assert "larger than 2 MiB" in run("loss logits.npy /dev/zero", 2)
+
+
+@pytest.mark.linux
+def test_with_little_memory_large_files_say_so_and_ragged_ids_fit():
+    large = np.zeros((1 << 13, 1 << 12), np.float32)  # 128 MiB
+    np.savez_compressed("a.npz", x=large)
+    np.lib.format.open_memmap("a.npy", "w+", large.dtype, (1 << 14, 1 << 12))
+    save_file({"x": large}, "a.safetensors")
+    Path("m").mkdir()
+    save_file({"wte.weight": S}, "m/model.safetensors")
+    Path("ids.json").write_text(json.dumps([[1] * 32768] + [[2] * 20] * 5000 + [[0, 3]]))
+    done = run_python(
+        "import resource, logitkit\n"
+        "from logitkit._cli.main import main\n"
+        "logitkit.set_num_threads(1)\n"
+        "used = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()\n"
+        "for spare, line in (100, 'a.npz'), (100, 'a.npy'), (100, 'a.safetensors'), "
+        "(200, 'a.safetensors'):\n"
+        "    resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), -1))\n"
+        "    assert main(['loss', line, 'labels.npy']) == 2\n"
+        "assert main('check-vocab m --ids ids.json'.split()) == 1",
+        PYTHONPATH=str(Path(lk.__file__).parents[1]),
+    )
+    assert done.returncode == 0, done.stderr
+    assert ["does not fit in memory" in line for line in done.stderr.splitlines()] == [True] * 4
+    assert "ids[5001, 1] is 3" in done.stdout
+
+
 def test_an_eight_bit_float_is_refused_by_name(run):
     save_file({"x": S.astype(ml_dtypes.float8_e4m3fn)}, "a.safetensors")
     assert "is F8_E4M3" in run("loss a.safetensors labels.npy", 2)
@@ -127,10 +224,32 @@ def test_bfloat16_is_read_from_every_format(run):
         ("a.txt", "2.000000000000000000e+00\n-1.000000000000000000e+02\n1.0\n"),
         ("a.csv", '2, "-100",1,\n'),
         ("a.json", "[2.0, -100.0, 1.0]"),
+        ("a.json", '{"labels": 2}\n{"labels": -100}\n{"labels": 1}\n'),
+        ("a.txt", repr(torch.tensor(LABELS[None], dtype=torch.int32))),
+        ("a.txt", "labels = tensor([   2, -100,\n    1], device='cuda:0')  # a batch\n"),
+        ("a.txt", repr({"labels": torch.tensor(LABELS)})),
+        ("a.txt", repr(list(torch.tensor(LABELS)))),
+        ("a.txt", repr(LABELS.astype(np.int16))),
+        ("a.txt", repr(list(LABELS))),
+        ("a.txt", str(LABELS[None].astype(float))),
+        ("a.txt", "(2, −100, 1,)"),
+        ("a.txt", "tf.Tensor([2 -100 1], shape=(3,), dtype=int32)"),
+        ("a.txt", "[[   2, -100,    1]]\nTensor[[1, 3], i64, cuda:0]\n"),
+        ("a.txt", "Tensor[2, -100, 1; i64]"),
+        ("a.txt", "Token ids:\n[2, -100, 1]"),
+        ("a.csv", "labels\n2\n-100\n1\n"),
+        ("a.csv", '\r\n"token ids",\r\n"2",\r\n,\r\n"-100",\r\n"1",\r\n'),
+        ("a.csv", ",labels\n0,2\n1,-100\n2,1\n"),
+        ("a.csv", ",0\n0,2\n1,-100\n2,1\n"),
+        ("a.csv", 'labels\n"[2, -100, 1]"\n'),
+        ("a.csv:labels", 'text;labels\n"a; b";2\nit\'s;-100\n[c;1\n'),
+        ("a.csv:labels", 'text,labels\nno # 1,"[   2 -100\n 1]"\n'),
+        ("a.tsv:labels", "\tword\tlabels\n0\ta\t2\n1\t\t-100\n2\tc\t1\n"),
+        ("a.txt:labels", repr({"mask": np.ones(3, bool), "labels": torch.tensor(LABELS)})),
     ],
 )
 def test_ids_as_people_save_them(run, name, text):
-    Path(name).write_bytes(text.encode())
+    Path(name.partition(":")[0]).write_bytes(text.encode())
     assert run(f"loss logits.npy {name} --json")["loss"] == LOSS
 
 
@@ -164,7 +283,27 @@ HUGE = npy(S).replace(b"(3, 4), }" + b" " * 12, b"(3000000000000, 4), }")
         ("a.json", b"[2, null, 1]", "null at [1]"),
         ("a.json", b"[2, true, 1]", "true at [1]"),
         ("a.json", b"[2, 1, 99999999999999999999]", "64-bit"),
-        ("a.json", b"[" * 100000, "recursion"),
+        ("a.json", b"[" * 100000, "more than 32 deep"),
+        ("a.json", b"[" * 40 + b"]" * 40, "more than 32 deep"),
+        ("a.txt", b"(" * 100000, "more than 32 deep"),
+        ("a.json", b"[[[1], [2]], [[3], [4, 5]]]", "row 1, 1 has 2 values, but row 0, 0 has 1"),
+        ("a.json", b"[[1], 2]", "2 at [1], not a row"),
+        ("a.jsonl", b'{"a": 1}\n{}\n{"a": 2}', "null at [1]"),
+        ("a.txt", str(torch.arange(5000)).encode(), "line 1 has '...', so values were left out"),
+        ("a.txt", b"tensor([2,\n-100", "ends on line 2"),
+        ("a.txt", b"tensor([2, -100, 1], dtype=", "ends on line 1"),
+        ("a.txt", b"Tensor(2, 3)", "line 1 has '3'"),
+        ("a.txt", b"[2-100, 1]", "line 1 has '2-100'"),
+        ("a.txt", b"[2,, 1]", "line 1 has ','"),
+        ("a.txt", b"exit([2])", "line 1 has 'exit'"),
+        ("a.csv", b"labels\n", "holds no numbers"),
+        ("a.csv", b"NA\n2\n1", "line 1 has 'NA'"),
+        ("a.csv", b"A title\n\nlabels\n2", "line 3 has 'labels'"),
+        ("a.csv", b"labels\n2\n1,234\n1", "line 3 has '1,234', which may hold a thousands"),
+        ("a.csv", b"a,b\n1,2\n3", "line 3 has 1 values"),
+        ("a.csv", b",labels\n0,(100)\n", '"(100)" at [0]'),
+        ("a.csv", b"a,a\n1,2", "two columns named 'a'"),
+        ("a.csv", b",labels\n0,2\n1,\n", '"" at [1]'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -211,89 +350,6 @@ def test_the_class_axis_follows_the_shapes_or_is_asked_for(run):
     assert "--dim 1 or --dim 2" in run("loss a.npz:square a.npz:labels", 2)
     assert "labels.npy has shape (3,)" in run("loss a.npz:last labels.npy", 2)
     assert "no tensor 'other'" in run("loss a.npz:other labels.npy", 2)
-
-
-def test_compare_has_a_row_for_each_tensor(run):
-    wrong = S.copy()
-    wrong[1, 2] = np.nan
-    ids = np.arange(5)
-    ours = {"ids": ids.astype(np.uint32), "h.2": wrong, "h.10": S + 1, "extra": S, "turned": S}
-    save_file(ours, "a.safetensors")
-    np.savez("b.npz", **{"ids": ids, "h.2": S, "h.10": S, "lost": S, "turned": S.T})
-    rows = {row["name"]: row for row in run("compare a.safetensors b.npz --json", 1)["tensors"]}
-    assert list(rows) == ["extra", "h.2", "h.10", "ids", "lost", "turned"]
-    assert [name for name in rows if rows[name]["passed"]] == ["ids"]
-    assert rows["lost"]["problem"] == "missing from a.safetensors"
-    assert rows["turned"]["problem"] == "shape (3, 4) against (4, 3)"
-    assert (rows["h.2"]["nan_count"], rows["h.2"]["worst_index"]) == (1, [1, 2])
-    assert rows["h.2"]["argmax"] == {"agreeing": 2, "rows": 3}
-    assert "1 of 6 passed" in run("compare a.safetensors b.npz", 1)
-    run("compare a.safetensors:h.10 logits.npy --atol 1.1")
-    run("compare a.safetensors:h.10 logits.npy --rule cann", 1)
-    run("compare a.safetensors:h.2 a.safetensors:h.2 --equal-nan")
-    assert "Pick one" in run("compare a.safetensors logits.npy", 2)
-
-
-def model(rows, files, name="model.embed_tokens.weight"):
-    save_file({name: np.zeros((rows, 2), np.float16), "wpe.weight": S}, "model.safetensors")
-    for file, content in files.items():
-        Path(file).write_text(content if isinstance(content, str) else json.dumps(content))
-
-
-VOCAB = {"a": 0, "b": 1}
-ADDED = {"added_tokens": [{"id": 2, "content": "<pad>"}]}
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {"tokenizer.json": {"model": {"vocab": VOCAB}, **ADDED}},
-        {"tokenizer.json": {"model": {"vocab": [["a", 0.0], ["b", -1.0], ["<pad>", 0.0]]}}},
-        {"vocab.json": VOCAB, "added_tokens.json": {"<pad>": 2}},
-        {
-            "vocab.txt": "a\r\nb\r\n",
-            "tokenizer_config.json": {"added_tokens_decoder": {"2": {"content": "<pad>"}}},
-        },
-    ],
-)
-def test_every_token_needs_a_row(run, files):
-    model(2, files)
-    assert "no row for '<pad>' (2)" in run("check-vocab .", 1)
-    for rows in (3, 64):
-        model(rows, files)
-        assert run("check-vocab . --json")["largest_id"] == 2
-
-
-def test_check_vocab_follows_an_index_of_shards(run):
-    model(3, {"vocab.json": VOCAB}, "lm_head.weight")
-    Path("model.safetensors").rename("two.safetensors")
-    index = {"weight_map": {"norm": "one.safetensors", "lm_head.weight": "two.safetensors"}}
-    Path("model.safetensors.index.json").write_text(json.dumps(index))
-    assert "one.safetensors: No such file" in run("check-vocab .", 2)
-    save_file({"norm": S}, "one.safetensors")
-    assert run("check-vocab . --json")["table"] == "lm_head.weight"
-
-
-def test_check_vocab_checks_ragged_ids_and_says_what_it_lacks(run):
-    assert "no .safetensors" in run("check-vocab .", 2)
-    model(3, {"ids.json": [[1], [2, 0, 3]]}, "unusual")
-    assert "--table" in run("check-vocab .", 2)
-    assert "no tokenizer.json" in run("check-vocab . --table unusual", 2)
-    assert "ids[1, 2] is 3" in run("check-vocab . --table unusual --ids ids.json", 1)
-    run("check-vocab . --table unusual --ids ids.json --ignore-index 3")
-    Path("tokenizer.json").write_text("{}")
-    assert "tokenizer.json: is not laid out" in run("check-vocab . --table unusual", 2)
-
-
-@pytest.mark.model
-def test_a_token_added_to_a_real_tokenizer_is_found(run, distilgpt2):
-    for part in distilgpt2:
-        part.save_pretrained(".")
-    assert run("check-vocab . --json")["largest_id"] == 50256
-    tokenizer = type(distilgpt2[1]).from_pretrained(".")
-    tokenizer.add_tokens(["<new>"])
-    tokenizer.save_pretrained(".")
-    assert "resize_token_embeddings(50258)" in run("check-vocab .", 1)
 
 
 def test_the_module_is_the_command():

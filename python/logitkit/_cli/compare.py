@@ -1,18 +1,17 @@
-"""logitkit compare: a row for each tensor of two files."""
+"""logitkit compare: a row for each tensor of two files, and the layer where they diverge."""
 
 import argparse
 import dataclasses
-import re
 from typing import Any
 
 from logitkit import _errors
 from logitkit._argmax import argmax
 from logitkit._arrays import FLOAT_NAMES, NumpyArray
-from logitkit._cli import files
-from logitkit._cli.report import Report, table
+from logitkit._cli import divergence, files, layers
+from logitkit._cli.report import Report, UnusableError, escaped, reworded, table
 from logitkit._compare import RULES, compare
 
-_COLUMNS = "tensor result shape dtypes beyond max_abs at MERE MARE NaN inf argmax".split()  # noqa: SIM905
+_COLUMNS = "tensor result shape dtypes beyond max_abs at MERE MARE NaN inf argmax rel_l2"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,35 +22,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--atol", type=float, metavar="X", help="default: by the coarser dtype")
     add("--rtol", type=float, metavar="X", help="default: by the coarser dtype")
     add("--equal-nan", action="store_true", help="let a NaN match a NaN")
+    add("--skip-missing", action="store_true", help="leave out tensors that one file lacks")
 
 
 def run(flags: argparse.Namespace) -> Report:
     actual, golden = files.open_source(flags.actual), files.open_source(flags.golden)
+    order, names = layers.in_order(golden, actual)
     if files.UNNAMED in actual.readers or files.UNNAMED in golden.readers:
         ours, theirs = actual.only_name(), golden.only_name()
-        rows = [
-            _measure(ours or theirs or actual.label, actual.read(ours), golden.read(theirs), flags)
-        ]
+        pairs = {ours or theirs or actual.label: (ours, theirs)}
     else:
-        rows = []
-        for name in sorted(actual.readers | golden.readers, key=_natural_order):
-            if name in actual.readers and name in golden.readers:
-                rows.append(_measure(name, actual.read(name), golden.read(name), flags))
-            else:
-                lacking = golden if name in actual.readers else actual
-                rows.append(_failure(name, f"missing from {lacking.label}"))
+        pairs = {name: (name, name) for name in names}
+
+    rows, missing = [], 0
+    errors: dict[str, divergence.Error | None] = dict.fromkeys(pairs)
+    for name, (ours, theirs) in pairs.items():
+        if ours in actual.readers and theirs in golden.readers:
+            row, errors[name] = _measure(name, actual.read(ours), golden.read(theirs), flags)
+            rows.append(row)
+        elif not flags.skip_missing:
+            missing += 1
+            lacking = golden if ours in actual.readers else actual
+            rows.append(_failure(name, f"missing from {lacking.label}"))
+    if not rows:
+        raise UnusableError(f"{actual.label} and {golden.label} have no tensor's name in common.")
 
     failed = [row["name"] for row in rows if not row["passed"]]
     verdict = f"{len(rows) - len(failed)} of {len(rows)} passed"
     if failed and len(rows) > 1:
         verdict += f"; the first to fail is {failed[0]}"
-    text = f"{table([_COLUMNS, *map(_cells, rows)])}\n{verdict}"
-    return Report({"tensors": rows}, text, passed=not failed)
-
-
-def _natural_order(name: str) -> list[str | int]:
-    """layers.2 comes before layers.10, so that the first failure is the earliest layer's."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+    notes = [verdict]
+    if 0 < missing < len(rows):
+        notes.append(f"one file lacks {missing} of them, which --skip-missing leaves out")
+    parts = [table([_COLUMNS.split(), *map(_cells, rows)])]
+    jump = None
+    measured = {name: error for name, error in errors.items() if error is not None}
+    if len(measured) > 1 and any(error.rel_l2 for error in measured.values()):
+        jump = divergence.first_jump(errors)
+        parts.append(f"\n{divergence.chart(measured, jump)}\n")
+        if order == "names":
+            notes.append("neither file has an order of execution, so it is guessed from the names")
+        notes.append(jump.sentence if jump else "the error never jumps above the noise before it")
+    facts = {"diverges_at": jump and jump.name, "order": order, "tensors": rows}
+    return Report(facts, "\n".join([*parts, *map(escaped, notes)]), passed=not failed)
 
 
 def _failure(name: str, problem: str) -> dict[str, Any]:
@@ -60,31 +73,33 @@ def _failure(name: str, problem: str) -> dict[str, Any]:
 
 def _measure(
     name: str, actual: NumpyArray, golden: NumpyArray, flags: argparse.Namespace
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], divergence.Error | None]:
     if files.without_leading_ones(actual.shape) != files.without_leading_ones(golden.shape):
-        return _failure(name, f"shape {actual.shape} against {golden.shape}")
+        return _failure(name, f"shape {actual.shape} against {golden.shape}"), None
     shape = min(actual.shape, golden.shape, key=len)
     actual, golden = actual.reshape(shape), golden.reshape(shape)
     options = {key: getattr(flags, key) for key in ("rule", "atol", "rtol", "equal_nan")}
     try:
         found = compare(actual, golden, **options)
     except _errors.Error as error:
-        if error.argument in ("actual", "golden"):
-            error.args = (f"{getattr(flags, error.argument)}, tensor {name}: {error}",)
-        raise
+        is_side = error.argument in ("actual", "golden")
+        source = f"{getattr(flags, error.argument)}, tensor {name}" if is_side else None
+        raise reworded(error, source) from None
+    are_floats = actual.dtype.name in FLOAT_NAMES and golden.dtype.name in FLOAT_NAMES
+    relative = divergence.measure(actual, golden) if are_floats else None
     return {
         "name": name,
         "shape": shape,
         "dtypes": [actual.dtype.name, golden.dtype.name],
         **dataclasses.asdict(found),
-        "argmax": _argmax_agreement(actual, golden),
-    }
+        "argmax": _argmax_agreement(actual, golden) if are_floats else None,
+        "rel_l2": relative and relative.rel_l2,
+    }, relative
 
 
 def _argmax_agreement(actual: NumpyArray, golden: NumpyArray) -> dict[str, int] | None:
     """How many rows along the last axis would give the same greedy token."""
-    are_floats = actual.dtype.name in FLOAT_NAMES and golden.dtype.name in FLOAT_NAMES
-    if not are_floats or actual.ndim == 0 or actual.size == 0:
+    if actual.ndim == 0 or actual.size == 0:
         return None
     same = argmax(actual, -1) == argmax(golden, -1)
     return {"agreeing": int(same.sum()), "rows": int(same.size)}
@@ -106,4 +121,5 @@ def _cells(row: dict[str, Any]) -> list[object]:
         f"{row['nan_count']}/{row['golden_nan_count']}",
         f"{row['inf_count']}/{row['golden_inf_count']}",
         "{agreeing} of {rows}".format(**row["argmax"]) if row["argmax"] else "-",
+        "-" if row["rel_l2"] is None else f"{row['rel_l2']:.3g}",
     ]

@@ -1,7 +1,9 @@
 """Reads tensors from .npy, .npz, .safetensors, JSON and text files. Nothing is ever unpickled."""
 
+import errno
 import json
 import math
+import os
 import re
 import warnings
 import zipfile
@@ -9,24 +11,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import ml_dtypes  # Importing it also teaches NumPy, and so safetensors, the name "bfloat16".
 import numpy as np
 import safetensors
 
 from logitkit._arrays import NumpyArray
-from logitkit._cli import text_files
+from logitkit._cli import nested, text_files
 from logitkit._cli.report import UnusableError
+from logitkit._cli.text_tables import Content
+from logitkit._record import recorded_order
 
 UNNAMED = ""
 
-_PICKED = re.compile(r"(.+?\.(?:npz|safetensors|json|jsonl)):(.+)", re.IGNORECASE)
+_PICKED = re.compile(
+    r"(.+?\.(?:npz|safetensors|jsonl?|[ct]sv|txt)):(.+)", re.IGNORECASE | re.DOTALL
+)
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _MOST_NAMES_LISTED = 8
 
-Readers = dict[str, Callable[[], NumpyArray]]
+Readers = dict[str, Callable[[], NumpyArray | nested.Ragged]]
+# Whether a file's tensors are in the order of execution, in the writer's, or only sorted by name.
+Order = Literal["recorded", "file", "names"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,15 @@ class Source:
 
     label: str
     readers: Readers
+    order: Order
+
+    def label_of(self, name: str) -> str:
+        return f"{self.label}:{name}" if name else self.label
 
     def read(self, name: str) -> NumpyArray:
-        with blaming(f"{self.label}:{name}" if name else self.label):
-            return self.readers[name]()
+        with blaming(self.label_of(name)):
+            found = self.readers[name]()
+            return found.rectangle() if isinstance(found, nested.Ragged) else found
 
     def only_name(self) -> str:
         if len(self.readers) > 1:
@@ -49,22 +63,52 @@ class Source:
         return next(iter(self.readers))
 
 
-def open_source(argument: str, **text_options: bool) -> Source:
-    """`text_options` are those of text_files.to_array."""
-    picked = _PICKED.fullmatch(argument)
+def open_source(argument: str, content: Content = "any") -> Source:
+    picked = None if os.path.exists(argument) else _PICKED.fullmatch(argument)
     path = Path(picked[1] if picked else argument)
     with blaming(path):
-        readers = _readers(path, text_options)
+        readers, order = _readers(path, content)
         if not readers:
             raise ValueError("holds no tensors.")
         if picked and picked[2] not in readers:
             raise ValueError(f"has no tensor {picked[2]!r}; it holds {_listed(readers)}.")
-    return Source(argument, {UNNAMED: readers[picked[2]]} if picked else readers)
+    return Source(argument, {UNNAMED: readers[picked[2]]} if picked else readers, order)
 
 
-def read_tensor(argument: str, **text_options: bool) -> NumpyArray:
-    source = open_source(argument, **text_options)
+def read_tensor(argument: str, content: Content) -> NumpyArray:
+    source = open_source(argument, content)
     return source.read(source.only_name())
+
+
+def read_ragged_ids(argument: str) -> nested.Ragged | NumpyArray:
+    """Rows of text may differ in length."""
+    source = open_source(argument, "ids")
+    name = source.only_name()
+    with blaming(source.label_of(name)):
+        found = source.readers[name]()
+    if isinstance(found, nested.Ragged):
+        return nested.Ragged(as_ids(found.values, argument, found.position), found.lengths)
+    return as_ids(found, argument)
+
+
+def as_ids(
+    array: NumpyArray,
+    label: str,
+    position: Callable[[int], list[int]] | None = None,
+    advice: str = "",
+) -> NumpyArray:
+    """Takes 12.0 for 12. `position` turns an index of the flattened array into its place."""
+    if array.dtype.kind != "f":
+        return array
+    with np.errstate(invalid="ignore"):
+        ids = array.astype(np.int64)
+    wrong = (ids != array) | (np.abs(array) >= np.float64(2**63))
+    if wrong.any():
+        index = int(wrong.argmax())
+        place = position(index) if position else [*map(int, np.unravel_index(index, array.shape))]
+        value = json.dumps(float(array.flat[index]))
+        raise UnusableError(f"{label}: holds {value} at {place}, which is not an id.{advice}")
+    return ids
 
 
 def safetensors_shapes(path: Path) -> dict[str, list[int]]:
@@ -87,8 +131,11 @@ def blaming(file: object) -> Iterator[None]:
         yield
     except UnusableError:
         raise
-    except OSError as error:
-        raise UnusableError(f"{file}: {error.strerror or error}.") from None
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise UnusableError(f"{file}: {error.strerror or error}.") from None
+        detail = f" ({error})" if str(error) else ""
+        raise UnusableError(f"{file}: does not fit in memory{detail}.") from None
     except UnicodeDecodeError as error:
         raise UnusableError(
             f"{file}: is not UTF-8 text (at byte {error.start}). Save text as UTF-8, and give a "
@@ -106,7 +153,7 @@ def blaming(file: object) -> Iterator[None]:
         raise UnusableError(f"{file}: is damaged: {type(error).__name__}: {error}") from None
 
 
-def _readers(path: Path, text_options: dict[str, bool]) -> Readers:
+def _readers(path: Path, content: Content) -> tuple[Readers, Order]:
     suffix = path.suffix.lower()
     if suffix in _PICKLES:
         raise ValueError(
@@ -114,21 +161,27 @@ def _readers(path: Path, text_options: dict[str, bool]) -> Readers:
             "safetensors.torch.save_file or numpy.save."
         )
     if suffix == ".npy":
-        return {UNNAMED: partial(_read_npy, path)}
+        return {UNNAMED: partial(_read_npy, path)}, "file"
     if suffix == ".npz":
         archive = zipfile.ZipFile(path)
         return {
             member.filename.removesuffix(".npy"): partial(_read_member, archive, member)
             for member in archive.infolist()
-        }
+        }, "file"
     if suffix == ".safetensors":
         file = _open_safetensors(path)
-        return {name: partial(_read_safetensor, file, name) for name in file.keys()}  # noqa: SIM118
-    lists = text_files.parse(text_files.read(path), suffix)
+        names, order = _safetensors_order(file)
+        return {name: partial(_read_safetensor, file, name) for name in names}, order
+    lists = text_files.parse(text_files.read(path), suffix, content)
     named = lists if isinstance(lists, dict) else {UNNAMED: lists}
-    return {
-        name: partial(text_files.to_array, rows, **text_options) for name, rows in named.items()
-    }
+    return {name: partial(_read_lists, rows, content) for name, rows in named.items()}, "file"
+
+
+def _read_lists(lists: Any, content: Content) -> nested.Ragged:
+    found = nested.flatten(lists)
+    if content == "floats":  # Text has no dtype, and writes 2.0 as 2.
+        return nested.Ragged(found.values.astype(np.float64), found.lengths)
+    return found
 
 
 def _read_npy(path: Path) -> NumpyArray:
@@ -142,6 +195,7 @@ def _read_npy(path: Path) -> NumpyArray:
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NumpyArray:
     with archive.open(member) as file:
         _check_npy_header(file, member.file_size)
+        _check_fits(member.file_size)
         file.seek(0)
         return _with_bfloat16(np.lib.format.read_array(file, allow_pickle=False))
 
@@ -165,6 +219,13 @@ def _check_npy_header(file: IO[bytes], file_bytes: int) -> None:
         )
 
 
+def _check_fits(size: int) -> None:
+    """Linux may grant more than it has and then kill us, and safetensors panics on a refusal."""
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(f"it takes {size} bytes")
+    np.empty(size, np.uint8)
+
+
 def _with_bfloat16(array: NumpyArray) -> NumpyArray:
     """NumPy saves bfloat16 as two anonymous bytes."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
@@ -175,10 +236,23 @@ def _open_safetensors(path: Path) -> Any:
     return safetensors.safe_open(path, framework="numpy")
 
 
+def _safetensors_order(file: Any) -> tuple[list[str], Order]:
+    names = file.offset_keys()
+    if (recorded := recorded_order(file.metadata() or {}, names)) is not None:
+        return recorded, "recorded"
+    # The safetensors library sorts by dtype and name as it writes, so that order says nothing.
+    runs = [list(run) for _, run in groupby(names, lambda name: file.get_slice(name).get_dtype())]
+    dtypes = {file.get_slice(run[0]).get_dtype() for run in runs}
+    is_sorted = len(dtypes) == len(runs) and all(run == sorted(run) for run in runs)
+    return names, "names" if is_sorted else "file"
+
+
 def _read_safetensor(file: Any, name: str) -> NumpyArray:
-    dtype = file.get_slice(name).get_dtype()
+    dtype, shape = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
     if dtype.startswith(("F4", "F6_", "F8_")):
         raise ValueError(f"is {dtype}, which logitkit does not compute with. Save it wider.")
+    bits = int(re.sub(r"\D", "", dtype) or 8)  # BOOL alone has no number.
+    _check_fits(math.prod(shape) * bits // 8)
     array: NumpyArray = file.get_tensor(name)
     return array
 

@@ -1,6 +1,7 @@
 """logitkit loss: the cross-entropy and perplexity of saved logits."""
 
 import argparse
+import json
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from logitkit import _errors
 from logitkit._arrays import NumpyArray
 from logitkit._cli import files
-from logitkit._cli.report import Report, UnusableError, table
+from logitkit._cli.report import Report, UnusableError, reworded, table
 from logitkit._cross_entropy import cross_entropy
 
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> Report:
     logits, labels = _aligned(
-        files.read_tensor(flags.logits), files.read_tensor(flags.labels, ids=True), flags
+        files.read_tensor(flags.logits, "floats"), files.read_tensor(flags.labels, "ids"), flags
     )
     weight = None if flags.weight is None else _read_weight(flags.weight)
     # The perplexity is the model's own: the terms that only serve training are left out of it.
@@ -56,10 +57,10 @@ def run(flags: argparse.Namespace) -> Report:
         )
     except _errors.Error as error:
         file = {"input": flags.logits, "target": flags.labels, "weight": flags.weight}
-        if error.argument in file:
-            shifted = " (shifted by one)" if flags.shift and error.position else ""
-            error.args = (f"{file[error.argument]}{shifted}: {error}",)
-        raise
+        source = file.get(error.argument)
+        if source and flags.shift and error.position:
+            source += " (shifted by one)"
+        raise reworded(error, source) from None
 
     ignored = 0 if labels.ndim == logits.ndim else int(np.sum(labels == flags.ignore_index))
     counted = surprise.size - ignored
@@ -73,20 +74,26 @@ def run(flags: argparse.Namespace) -> Report:
         "ignored": ignored,
         "nan_count": len(nans),
     }
+    first, *more = np.array2string(loss, formatter={"all": "{:.8g}".format}).split("\n")
     rows: list[tuple[str, object]] = [
-        ("loss", np.array2string(loss, formatter={"all": "{:.8g}".format}, prefix=" " * 12)),
+        ("loss", first),
+        *(("", line) for line in more),
         ("perplexity", f"{perplexity:.8g}"),
         ("counted", counted),
         ("ignored", ignored),
     ]
     if len(nans):
         cause = "whose logits hold NaN or +inf, or only -inf"
+        label = labels[tuple(nans[0])]
+        if len(wrong := np.flatnonzero(~np.isfinite(label))):
+            value = json.dumps(float(label[wrong[0]]))
+            cause = f"where {flags.labels} holds {value} for class {wrong[0]}"
         rows.append(("FAILED", f"NaN at {len(nans)} positions, first {nans[0].tolist()}, {cause}"))
     return Report(facts, table(rows), passed=len(nans) == 0)
 
 
 def _read_weight(argument: str) -> NumpyArray:
-    weight = files.read_tensor(argument)
+    weight = files.read_tensor(argument, "floats")
     weight = weight.reshape(files.without_leading_ones(weight.shape) or (1,))
     return weight.astype(np.float64) if weight.dtype.kind in "iu" else weight
 
@@ -97,6 +104,9 @@ def _aligned(
     """Views with the classes last, whose positions are numbered as in the labels' file."""
     trim = files.without_leading_ones
     is_soft = labels.dtype.kind not in "iub" and trim(labels.shape) == trim(logits.shape)
+    if not is_soft:
+        advice = f" Probabilities need the logits' shape, {logits.shape}."
+        labels = files.as_ids(labels, flags.labels, advice=advice)
     axis = _class_axis(logits.shape, None if is_soft else labels.shape, flags)
     if is_soft:
         labels = np.moveaxis(labels.reshape(logits.shape), axis, -1)

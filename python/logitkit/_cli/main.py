@@ -3,35 +3,35 @@
 import argparse
 import io
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from logitkit import _errors, _native
 from logitkit._cli import check_vocab, compare, info, loss
-from logitkit._cli.report import UnusableError, as_json
+from logitkit._cli.report import UnusableError, as_json, escaped
 
 FINE, CHECK_FAILED, UNUSABLE = 0, 1, 2
 
 _COMMANDS = {
     "loss": (loss, "the cross-entropy and perplexity of saved logits"),
-    "compare": (compare, "how far each tensor of a port is from the reference"),
+    "compare": (
+        compare,
+        "how far each tensor of a port is from the reference, and where it diverges",
+    ),
     "check-vocab": (check_vocab, "whether every id of a tokenizer has a row in the model"),
     "info": (info, "the version, SIMD target, threads and GPUs"),
 }
 _EPILOG = """\
-Files are .npy, .npz, .safetensors, JSON, or text for ids; FILE:NAME picks one tensor.
+Files are .npy, .npz, .safetensors, JSON, CSV or printed text; FILE:NAME picks one tensor.
 Exit status: 0 fine, 1 a check failed, 2 a file or flag cannot be used."""
-# The library's messages name keywords, which are flags here.
-_KEYWORD = re.compile(r"(?<=[ (])(ignore_index|label_smoothing|logit_scale|z_loss)(?=[ =])")
 # What a shell reports for a program that these signals ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(UNUSABLE, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+        self.exit(UNUSABLE, f"{self.prog}: {escaped(message)}. See `{self.prog} --help`.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -68,8 +68,8 @@ def _run(flags: argparse.Namespace) -> int:
     try:
         report = flags.run(flags)
     except (UnusableError, _errors.Error, MemoryError) as error:
-        message = _as_flags(" ".join(str(error).splitlines())) or "out of memory."
-        print(f"logitkit {flags.command}: {message}", file=sys.stderr)
+        message = str(error) or "out of memory."
+        print(f"logitkit {flags.command}: {escaped(message)}", file=sys.stderr)
         facts = {"passed": False, "error": message}
         if isinstance(error, _errors.IndexError):
             facts |= {"position": error.position, "value": error.value, "bound": error.bound}
@@ -78,7 +78,3 @@ def _run(flags: argparse.Namespace) -> int:
         return CHECK_FAILED if isinstance(error, _errors.IndexError) else UNUSABLE
     print(as_json({"passed": report.passed, **report.facts}) if flags.json else report.text)
     return FINE if report.passed else CHECK_FAILED
-
-
-def _as_flags(message: str) -> str:
-    return _KEYWORD.sub(lambda found: "--" + found[0].replace("_", "-"), message)

@@ -1,63 +1,54 @@
-"""Turns JSON and plain text into arrays. A ValueError's message follows the file's name."""
+"""Reads JSON and other text into nested lists. A ValueError's message follows the file's name."""
 
+import io
 import json
-import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from logitkit._cli import nested, text_tables
 
-from logitkit._arrays import NumpyArray
-
-_COMMENT = re.compile(r"#(\s.*)?$")  # Not a spreadsheet's #N/A.
-_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
-# 12, or as programs write a whole float: 12.0, 1.2e+01. Not 12.000, which may mean 12000.
-_ID = re.compile(r"[-+]?[0-9]+(?P<fraction>\.(?!000$)0+|(\.[0-9]+)?[eE][-+]?[0-9]+)?")
-_LONGEST_QUOTE = 24
+_MAX_MIB = 1024  # Parsed, text takes many times its size.
 
 
 def read(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
+    chunks: list[bytes] = []
+    is_small = path.stat().st_size <= _MAX_MIB << 20
+    if is_small:  # So is every pipe, until it has been read.
+        with path.open("rb") as file:
+            chunks += islice(iter(partial(file.read, 1 << 20), b""), _MAX_MIB + 1)
+    if not is_small or len(chunks) > _MAX_MIB:
+        raise ValueError(
+            f"is larger than {_MAX_MIB} MiB, the limit for text. Save tensors as .npy or "
+            ".safetensors, and give the file that suffix."
+        )
+    return io.TextIOWrapper(io.BytesIO(b"".join(chunks)), encoding="utf-8-sig").read()
 
 
-def parse(text: str, suffix: str) -> Any:
+def from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(nested.TOO_DEEP) from None
+
+
+def parse(text: str, suffix: str, content: text_tables.Content) -> Any:
     """Nested lists of numbers, or a dict of them by name."""
     if not text.strip():
         raise ValueError("is empty.")
     if suffix == ".jsonl":
         return _by_name(_json_lines(text))
     if suffix == ".json" or text.lstrip().startswith(("[", "{")):
-        return _by_name(json.loads(text))
-    rows = [
-        [_id(word, number) for word in _SEPARATOR.split(stripped)]
-        for number, line in enumerate(text.split("\n"), start=1)
-        if (stripped := _COMMENT.sub("", line).strip().rstrip(",; \t"))
-    ]
-    if all(len(row) == 1 for row in rows):
-        return [row[0] for row in rows]
-    return rows[0] if len(rows) == 1 else rows
-
-
-def to_array(lists: Any, *, ids: bool = False, ragged: bool = False) -> NumpyArray:
-    """int64 if every number is an integer, else float64.
-
-    With `ids`, 12.0 is an integer too. With `ragged`, shorter rows are padded with 0.
-    """
-    if isinstance(lists, list) and lists and all(isinstance(row, list) for row in lists):
-        lists = _rectangle(lists, ragged)
-    cells = np.array(lists, dtype=object)
-    kinds = set(map(type, cells.flat))
-    if not kinds <= {int, float}:
-        at, cell = next(item for item in np.ndenumerate(cells) if type(item[1]) not in (int, float))
-        raise ValueError(f"holds {_quoted(json.dumps(cell))} at {list(at)}, not a number.")
-    if float in kinds and not (ids and all(cell % 1 == 0 for cell in cells.flat)):
-        return cells.astype(np.float64)
-    low, high = min(cells.flat, default=0), max(cells.flat, default=0)
-    if low >= -(2**63) and high < 2**63:
-        return cells.astype(np.int64)
-    if low >= 0 and high < 2**64:
-        return cells.astype(np.uint64)
-    raise ValueError(f"holds integers from {low} to {high}, which no 64-bit type can.")
+        try:
+            return _by_name(from_json(text))
+        except json.JSONDecodeError as error:
+            # `datasets` writes JSON Lines under any name.
+            if error.msg == "Extra data" and text.lstrip().startswith('{"'):
+                return _by_name(_json_lines(text))
+            if suffix == ".json":
+                raise
+    return _by_name(text_tables.parse(text.replace("−", "-"), content))
 
 
 def _json_lines(text: str) -> list[Any]:
@@ -65,7 +56,7 @@ def _json_lines(text: str) -> list[Any]:
     for number, line in enumerate(text.split("\n"), start=1):
         try:
             if line.strip():
-                rows.append(json.loads(line))
+                rows.append(from_json(line))
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number} is not valid JSON: {error.msg}.") from None
     return rows
@@ -73,37 +64,12 @@ def _json_lines(text: str) -> list[Any]:
 
 def _by_name(value: Any) -> Any:
     """A list of records, as data sets are saved, becomes a list for each field."""
-    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
-        names = dict.fromkeys(name for row in value for name in row)
-        return {name: [row.get(name) for row in value] for name in names}
-    return value
-
-
-def _id(word: str, line: int) -> int:
-    digits = word[1:-1] if word[:1] == word[-1:] == '"' else word
-    if found := _ID.fullmatch(digits):
-        if not found["fraction"]:
-            return int(digits)
-        if float(digits).is_integer():
-            return int(float(digits))
-    raise ValueError(
-        f"line {line} has {_quoted(repr(word))} in place of an id. Text holds plain integers with "
-        "spaces or commas between them, and '# ' starts a comment."
-    )
-
-
-def _rectangle(rows: list[list[Any]], ragged: bool) -> list[list[Any]]:
-    if ragged:
-        width = max(map(len, rows))
-        return [row + [0] * (width - len(row)) for row in rows]
-    for index, row in enumerate(rows):
-        if len(row) != len(rows[0]):
-            raise ValueError(
-                f"row {index} has {len(row)} values, but row 0 has {len(rows[0])}. "
-                "Pad the rows to one length."
-            )
-    return rows
-
-
-def _quoted(text: str) -> str:
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    if not (isinstance(value, list) and value and all(isinstance(row, dict) for row in value)):
+        return value
+    fields: dict[str, list[Any]] = {}
+    for index, row in enumerate(value):
+        for name, cell in row.items():
+            if len(fields.setdefault(name, [])) == index:
+                fields[name].append(cell)
+    # A field ends with a null at the first record that lacks it, which is an error if it is read.
+    return {name: rows + [None] * (len(rows) < len(value)) for name, rows in fields.items()}
