@@ -1,12 +1,15 @@
 """Patched transformers models against the same models without the patch."""
 
 import copy
+import gc
 import pickle
 import re
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from tiny_models import (
     MODELS,
     NO_OTHER_WARNING,
     SIZES,
+    Shapes,
     assert_same_training,
     batch_on,
     examples,
@@ -40,13 +44,64 @@ def rows_of(batch):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_gives_the_unpatched_loss_and_gradients(kind, device, batch):
-    model = tiny(kind, device)
+def test_gives_the_unpatched_loss_and_gradients(kind, device):
+    model, batch = tiny(kind, device), batch_on(device, kind)
     report = lk.hf.patch(model)
     assert (report.fused, report.logit_scale, report.softcap) == (True, *MODELS[kind][1:])
     assert report.checks_input_ids and "fused head" in str(report)
-    assert model(**batch).logits is None
+    assert model(**batch).logits is None and lk.hf.last_report(model) == report
     assert_same_training(model, tiny(kind, device), batch)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "bart", "bert"])
+def test_a_fused_step_never_holds_the_logits(kind):
+    for model, has_logits in (tiny(kind), True), (patched(kind), False):
+        with Shapes() as shapes:
+            model(**examples(2)).loss.backward()
+        assert ((2, 12, 97) in shapes.seen) == has_logits
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "bart", "bert"])
+@pytest.mark.parametrize("training", [True, False])
+def test_smoothing_and_z_loss_apply_whether_fused_or_not(kind, training, device, batch):
+    model = patched(kind, device, label_smoothing=0.1, z_loss=0.01).train(training)
+    original = tiny(kind, device)
+    logits, labels = original(**batch).logits, batch["labels"]
+    if kind == "gemma2":
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    logits, labels = logits[labels >= 0], labels[labels >= 0]
+    loss = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1)
+    loss = loss + 0.01 * logits.logsumexp(-1).square().mean()
+    expected = loss, torch.autograd.grad(loss, list(original.parameters()))
+    torch.testing.assert_close(loss_and_grads(model, batch), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_float32_logits_keep_a_half_precision_head_from_rounding(device, batch):
+    model = patched(device=device, logits_dtype=torch.float32).bfloat16()
+    hidden = model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+    logits = hidden.float() @ model.lm_head.weight.float().T
+    exact = model.loss_function(logits, batch["labels"], 97)
+    torch.testing.assert_close(model(**batch).loss, exact)
+    lk.hf.patch(model)
+    assert not torch.allclose(model(**batch).loss, exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5", "bart"])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_half_precision_loss_has_the_models_dtype(kind, autocasts, device, batch):
+    dtype = torch.float32 if autocasts else torch.bfloat16
+    with torch.autocast(device, torch.bfloat16, enabled=autocasts):
+        ours, theirs = (make(kind, device).to(dtype)(**batch) for make in (patched, tiny))
+    assert ours.logits is None
+    torch.testing.assert_close(ours.loss, theirs.loss, rtol=2**-7, atol=0)
+
+
+def test_accelerates_cast_of_the_output_leaves_the_call_fused():
+    accelerate = pytest.importorskip("accelerate")
+    model = patched()
+    mixed = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(mixed)
+    assert model(**examples(2)).logits is None and lk.hf.last_report(model).fused
 
 
 def test_takes_the_loss_functions_keywords(device, batch):
@@ -54,8 +109,9 @@ def test_takes_the_loss_functions_keywords(device, batch):
     assert_same_training(patched(device=device), tiny(device=device), {**batch, **extra})
 
 
-def test_patching_disturbs_nothing_else():
+def test_patching_runs_nothing_and_disturbs_nothing():
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES)).train()
+    model.transformer.forward = None
     model.transformer.h[0].eval()
 
     def state():
@@ -78,27 +134,6 @@ def test_patching_leaves_big_bird_its_sparse_attention():
     assert lk.hf.patch(model, logits="never").fused
     assert model.bert.attention_type == "block_sparse"
     torch.testing.assert_close(model(ids, labels=ids).loss, original(ids, labels=ids).loss)
-
-
-def test_patching_leaves_the_state_of_a_model_that_keeps_some():
-    class Counting(transformers.LlamaForCausalLM):
-        def forward(self, **keywords):
-            self.calls += 1
-            self.history.append(torch.rand(()))
-            self.config.calls = self.calls
-            self.steps += 1
-            self.lm_head.weight.data[0] = 0
-            self.model.norm.weight.data = 2 * self.model.norm.weight.data
-            return super().forward(**keywords)
-
-    model = Counting(tiny().config)
-    model.calls, model.history, model.steps = 0, [], torch.nn.Buffer(torch.zeros(()))
-    model.model.layers[0].register_forward_hook(lambda *_: model.history.append("hook"))
-    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    assert lk.hf.patch(model).fused
-    assert (model.calls, model.history, hasattr(model.config, "calls")) == (0, [], False)
-    assert torch.equal(torch.get_rng_state(), generator)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_float32_weights_with_flash_attention_are_fused(monkeypatch):
@@ -149,32 +184,25 @@ def test_replicas_are_fused_each_on_its_own_thread():
 
 
 def test_an_interrupted_call_leaves_the_next_one_fused():
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     model = patched()
-    with model.model.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(**examples(2))
-    assert model(**examples(2)).logits is None
+    for interrupted in (
+        lambda: model.model.embed_tokens.register_forward_pre_hook(interrupt),
+        lambda: mock.patch.object(torch.nn.functional, "pad", interrupt),  # It follows the head.
+    ):
+        with interrupted(), pytest.raises(KeyboardInterrupt):
+            model(**examples(2))
+        assert model(**examples(2)).logits is None
+        assert not torch.overrides._get_current_function_mode_stack()
     assert type(model.lm_head(torch.zeros(3, 16))) is torch.Tensor
 
 
 def rwkv():
-    """From its seventh layer on, it rescales its weights for inference."""
     torch.manual_seed(0)
     config = transformers.RwkvConfig(vocab_size=97, hidden_size=16, num_hidden_layers=7)
     return transformers.RwkvForCausalLM(config)
-
-
-@pytest.mark.parametrize("has_run", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_patching_leaves_the_weights_of_a_model_that_rescales_them(training, has_run):
-    model = rwkv().train(training)
-    if has_run:
-        model(examples(1)["input_ids"])
-    before = copy.deepcopy(model.state_dict())
-    assert lk.hf.patch(model).fused
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_large_gradients_agree_relative_to_their_size():
@@ -252,8 +280,43 @@ def test_follows_a_resized_vocabulary():
     assert_same_training(model, original, batch)
 
 
-class Adapter(torch.nn.Module):
-    """Like PEFT's wrapper, it calls the model's forward past its hooks."""
+def adapted(model, **more):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    options = {"target_modules": ["q_proj"], "init_lora_weights": False, **more}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head", "embed_tokens"]])
+def test_a_peft_model_is_fused(saved):
+    model, original = (adapted(tiny(), modules_to_save=saved) for _ in range(2))
+    for one in model, original:
+        for weight in one.parameters():
+            weight.data *= 1 + weight.requires_grad  # The saved copies now differ from the frozen.
+    report = lk.hf.patch(model)
+    assert report.fused and report.checks_input_ids and model(**examples(2)).logits is None
+    assert_same_training(model, original, examples(2))
+    with model.disable_adapter():
+        output = model(**examples(2))
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, tiny()(**examples(2)).loss)
+
+
+def test_an_adapter_on_the_head_takes_the_unfused_loss():
+    model, original = (adapted(tiny(), target_modules=["lm_head"]) for _ in range(2))
+    with one_warning(r"the head is a peft\..*Linear"):
+        assert not lk.hf.patch(model).fused
+        assert_same_training(model, original, examples(2))
+
+
+def test_an_adapter_that_comes_after_the_patch_is_fused():
+    model, original = (adapted(make(), modules_to_save=["lm_head"]) for make in (patched, tiny))
+    assert model(**examples(2)).logits is None
+    assert_same_training(model, original, examples(2))
+
+
+class Wrapper(torch.nn.Module):
+    """Like that of older releases of PEFT, it calls the model's forward past its hooks."""
 
     def __init__(self, model):
         super().__init__()
@@ -263,19 +326,34 @@ class Adapter(torch.nn.Module):
         return self.model.forward(**keywords)
 
 
-def test_a_wrapped_model_with_a_frozen_head_is_fused():
-    model, original = Adapter(tiny()), tiny()
-    for frozen in model.model, original:
-        frozen.lm_head.requires_grad_(False)
+def test_a_wrapper_that_passes_the_hooks_by_is_fused():
+    model = Wrapper(tiny())
     assert lk.hf.patch(model).fused and model(**examples(2)).logits is None
-    assert_same_training(model, original, examples(2))
+    assert_same_training(model, tiny(), examples(2))
 
 
-def test_refuses_what_is_no_causal_model():
+def test_a_patched_model_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        model = patched()
+        model(**examples(2))
+        weight = weakref.ref(model.lm_head.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_refuses_a_model_without_a_head_and_bad_options():
     with pytest.raises(lk.TypeError, match="LlamaModel, but must be a causal"):
         lk.hf.patch(tiny().model)
     with pytest.raises(lk.ValueError, match="logits is 'train'"):
         lk.hf.patch(tiny(), logits="train")
+    for name, value in ("label_smoothing", 1.5), ("z_loss", -1), ("logits_dtype", torch.int8):
+        with pytest.raises(lk.Error, match=rf"hf\.patch: {name} is {value}"):
+            lk.hf.patch(tiny(), **{name: value})
+    with pytest.raises(lk.ValueError, match="model is not patched"):
+        lk.hf.last_report(tiny())
     with pytest.raises(lk.ValueError, match="return_stats=True"):
         lk.hf.last_stats(patched())
 
@@ -347,7 +425,7 @@ def test_sft_trainer_keeps_its_own_head_and_loss(afterwards, loss_type, tmp_path
         trainer.train()
         return logged(trainer, "loss")
 
-    with one_warning("TRL computes its own head"):
+    with one_warning(r"TRL computes its own head.*lk\.trl\.patch\(\)"):
         trainer = trainer_of(tiny("mixtral") if afterwards else patched("mixtral"))
         if afterwards:
             assert not lk.hf.patch(trainer.model).fused

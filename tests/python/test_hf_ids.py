@@ -9,7 +9,6 @@ from tiny_models import (
     assert_same_training,
     batch_on,
     examples,
-    one_warning,
     patched,
     tiny,
 )
@@ -29,10 +28,29 @@ def test_bad_ids_are_named_as_the_caller_knows_them(device):
     assert_same_training(model, tiny(device=device), batch)
 
 
-def test_a_sequence_too_long_names_the_table_of_positions(device):
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("gpt2", r"is 32, outside the 32 rows of transformer\.wpe"),
+        ("opt", r"is 34, outside the 34 rows of model\.decoder\.embed_positions"),
+        ("bart", r"is 34, outside the 34 rows of model\.encoder\.embed_positions"),
+        ("whisper", r"is 32, outside the 32 rows of model\.decoder\.embed_positions"),
+    ],
+)
+def test_a_sequence_too_long_names_the_table_of_positions(kind, words, device):
     ids = examples(1, length=33)["input_ids"].to(device)
-    with pytest.raises(lk.IndexError, match=r"is 32, outside the 32 rows of transformer\.wpe"):
-        patched("gpt2", device)(ids)
+    inputs = {"input_ids": ids}
+    if kind == "whisper":
+        inputs = {"input_features": torch.zeros(1, 4, 12, device=device), "decoder_input_ids": ids}
+    with pytest.raises(lk.IndexError, match=f"position_ids.*{words}"):
+        patched(kind, device)(**inputs)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_bad_token_type_names_its_table(device):
+    batch = batch_on(device)
+    with pytest.raises(lk.IndexError, match=r"token_type_ids\[0, 0\] is 2.*token_type_embeddings"):
+        patched("bert", device)(**batch, token_type_ids=2 * batch["attention_mask"])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
@@ -68,7 +86,7 @@ def test_hooks_on_the_table_fire_and_the_ids_they_return_are_checked(afterwards)
         model(batch["input_ids"] + 1 * (batch["input_ids"] == 500))
 
 
-def test_a_table_with_a_forward_of_its_own_is_not_checked():
+def test_a_table_with_a_forward_of_its_own_may_take_any_ids():
     class Hashed(torch.nn.Embedding):
         def forward(self, ids):
             return super().forward(ids % self.num_embeddings)
@@ -76,7 +94,7 @@ def test_a_table_with_a_forward_of_its_own_is_not_checked():
     model, original, batch = tiny(), tiny(), examples(2)
     for one in model, original:
         one.set_input_embeddings(Hashed.from_pretrained(one.get_input_embeddings().weight))
-    assert not lk.hf.patch(model).checks_input_ids
+    assert lk.hf.patch(model).checks_input_ids
     assert_same_training(model, original, {**batch, "input_ids": batch["input_ids"] + 1000})
 
 
@@ -89,6 +107,5 @@ def test_a_table_under_tensor_parallelism_runs_as_without_the_patch(lone_rank, a
     mesh = torch.distributed.init_device_mesh("cpu", (1,))
     parallelize_module(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
     if not afterwards:
-        with one_warning("DTensor"):
-            assert not lk.hf.patch(model).checks_input_ids
+        assert not lk.hf.patch(model).checks_input_ids
     torch.testing.assert_close(model(**examples(2)).loss, tiny()(**examples(2)).loss)

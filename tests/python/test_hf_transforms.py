@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 
 import logitkit as lk
 from tiny_models import (
@@ -30,6 +32,37 @@ def test_compiles_whole(device):
     batch["input_ids"][1, 2] = 97
     with pytest.raises(lk.IndexError, match=r"\[1, 2\] is 97"):
         model(**batch)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "bart"])
+def test_the_compiled_graphs_never_hold_the_logits(kind):
+    shapes = set()
+
+    def note_shapes(graph, _):
+        shapes.update(getattr(node.meta.get("val"), "shape", None) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(
+        fw_compiler=note_shapes, partition_fn=min_cut_rematerialization_partition
+    )
+    model = torch.compile(patched(kind), fullgraph=True, backend=backend)
+    assert_same_training(model, tiny(kind), {**examples(2), "use_cache": False})
+    assert (2, 12, 16) in shapes and not shapes & {(2, 12, 97), (24, 97)}
+    assert lk.hf.last_report(model).fused
+
+
+def test_options_reach_a_compiled_criterion_in_eval_mode():
+    model = patched("bert", z_loss=0.1).eval()
+    expected = model(**examples(2))
+    model.forward = torch.compile(model.forward, backend="eager")
+    torch.testing.assert_close(model(**examples(2)), expected)
+
+
+def test_a_whole_graph_of_forward_alone_is_unfused():
+    model = patched()
+    model.compile(fullgraph=True, backend="eager")
+    with one_warning(r"torch\.compile\(model\)"):
+        assert_same_training(model, tiny(), examples(2))
 
 
 def test_a_compiled_call_without_gradients_is_fused():

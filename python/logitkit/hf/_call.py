@@ -4,40 +4,67 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
+
+from logitkit.hf._compile import subgraph_depth
+from logitkit.hf._formula import Formula
 
 
 class Call:
     """One call of a model, and what has become of its logits."""
 
-    def __init__(self, model: Module) -> None:
-        self.model = model
+    def __init__(self, model: Module, loss: Any, labels: Any) -> None:
+        self.model, self.loss, self.labels = model, loss, labels
         self.grad_enabled = torch.is_grad_enabled()
         self.saved_tensor_hooks = saved_tensor_hooks()
-        # Whether `head` should return lazy logits. `head is None` cannot stand in for this flag,
-        # because torch.compile guards on a bool but bakes in the result of that test.
-        self.is_lazy = False
-        self.head: Any = None
-        self.hidden: Tensor | None = None  # The head's input, while it runs.
-        self.fused = False  # Whether a loss has been computed from lazy logits.
-        self.reason: str | None = None  # Why this call computes real logits.
-        self.has_ended = False
+        self.mode_count = torch._C._len_torch_function_stack()
+        self.is_traced = torch.compiler.is_dynamo_compiling()  # Whether one graph holds all of it.
+        self.subgraph_depth = subgraph_depth() if self.is_traced else 0
+        # Flags, and not tests for None: torch.compile guards on a bool, but bakes in such a test.
+        self.watches = False  # Whether we compute this call's cross-entropy.
+        self.fuses = False  # Whether we try to do so without the logits.
+        self.has_tail = False
+        self.has_loss = False
+        self.is_fused = False
+        self.heads: list[Module] = []
+        self.unsharded: list[Any] = []  # Heads whose weights FSDP has gathered again for us.
+        self.tail: Any = None
+        self.pending: list[Formula] = []  # The head's operands, while it runs.
+        self.reason = ""  # Why this call has real logits.
+        self.scale, self.cap = 1.0, 0.0  # Those of the fused loss. A cap of 0 is none.
+
+    def give_up(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+    def note_use(self, func: Any) -> None:
+        name = func if isinstance(func, str) else getattr(func, "__name__", "another operation")
+        name = func.__self__.__name__ if name == "__get__" else name
+        self.give_up(f"the model needs its logits for {name}")
+
+    def is_in_own_scope(self) -> bool:
+        """False where gradients are switched, or within a checkpoint that began during the call.
+
+        Backward runs a checkpoint's code again after the call has ended, and so without us.
+        """
+        if torch.is_grad_enabled() != self.grad_enabled:
+            return False
+        if torch.compiler.is_dynamo_compiling():
+            return bool(subgraph_depth() == self.subgraph_depth)
+        return saved_tensor_hooks() in (None, self.saved_tensor_hooks)
 
 
 class _Running(threading.local):
-    """The state is in lists, since torch.compile can lose an assignment to a thread-local."""
+    """The calls are in a list, since torch.compile can lose an assignment to a thread-local."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []  # The innermost is last.
-        self.bad_ids: list[Tensor] = []  # While a table runs: where its ids were out of range.
 
 
 running = _Running()
 
 
-def saved_tensor_hooks() -> object:
+def saved_tensor_hooks() -> Any:
     """The innermost hooks on tensors saved for backward, such as a checkpoint's, or None."""
     if torch.compiler.is_compiling():
         return None

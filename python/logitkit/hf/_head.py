@@ -1,75 +1,113 @@
-"""The hooks that make a head return lazy logits, and the test for heads that cannot be fused."""
+"""The hooks that make a head return lazy logits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-from torch.nn.modules import module as every_module
 
 from logitkit._torch.tensors import PLAIN_TYPES
-from logitkit.hf._call import running, saved_tensor_hooks
-from logitkit.hf._lazy import HeadCall, LazyLogits
+from logitkit.hf import _sharded
+from logitkit.hf._call import Call, running
+from logitkit.hf._compile import inlined_only, may_break_graph, subgraph_depth
+from logitkit.hf._formula import Formula
+from logitkit.hf._obstacles import weight_obstacle
+from logitkit.hf._tail import Tail
 
 
-def hook(head: Module) -> None:
-    """Hooks a head that has no obstacle. Any hooks that it already has are therefore ours."""
-    if not head._forward_pre_hooks:
-        head.register_forward_pre_hook(before_head)
-        head.register_forward_hook(after_head)
-
-
-def obstacle(head: Any) -> str | None:
-    """Why the head must run as it is, if there is a reason."""
-    if type(head) is not torch.nn.Linear:
-        return f"the head is a {type(head).__name__}, not a plain Linear"
-    if "forward" in vars(head):
-        return "the head's forward has been replaced"
-    if (
-        any(one is not before_head for one in head._forward_pre_hooks.values())
-        or any(one is not after_head for one in head._forward_hooks.values())
-        or head._backward_hooks
-        or head._backward_pre_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_pre_hooks
-        or every_module._global_backward_hooks
+def hook(layer: Any) -> None:
+    """Our hooks come last, so that they see the weights and the layout that the others arrange."""
+    for hooks, ours, register in (
+        (layer._forward_pre_hooks, before_head, layer.register_forward_pre_hook),
+        (layer._forward_hooks, after_head, layer.register_forward_hook),
     ):
-        return "the head has hooks"
-    weight = head.weight
-    # The replicas of DataParallel hold plain tensors.
-    if type(weight) not in PLAIN_TYPES:
-        return f"the head's weight is a {type(weight).__name__}, as when it is quantised or sharded"
-    if weight.shape != (head.out_features, head.in_features) or hasattr(weight, "_fsdp_flattened"):
-        return "the head's weight is sharded"
-    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        return f"the head's weight is quantised to {weight.dtype}"
-    if not (weight.is_cpu or weight.is_cuda):
-        return f"the head's weight is on {weight.device}"
+        if not hooks or list(hooks.values())[-1] is not ours:
+            for key in [key for key, one in hooks.items() if one is ours]:
+                del hooks[key]
+            register(ours)
+
+
+@inlined_only
+def before_head(layer: Any, args: tuple[Any, ...]) -> Any:
+    """Notes the operands. For lazy logits, the head then runs on at most one token."""
+    call = _call_of(layer)
+    if call is None or not call.fuses or call.reason:
+        return None
+    if not is_dynamo_compiling() or call.is_traced:
+        return _note_operands(call, layer, args)
+    if may_break_graph():
+        return _note_operands_uncompiled(call, layer, args)
+    call.give_up("fullgraph=True covers only a part of the call. Patch, then torch.compile(model)")
     return None
 
 
-def before_head(head: Module, args: tuple[Tensor, ...]) -> Tensor | None:
-    """Saves the hidden states and passes on an empty slice, so that the head computes nothing."""
-    call = running.calls[-1] if running.calls else None
-    if call is None or not call.is_lazy or call.head is not head:
+@inlined_only
+def after_head(layer: Any, _: tuple[Any, ...], logits: Any) -> Any:
+    call = _call_of(layer)
+    if call is None:
         return None
-    if len(args) != 1 or type(args[0]) not in PLAIN_TYPES or args[0].dim() < 2:
-        call.reason = "the head's input is not a plain tensor of hidden states"
-    elif torch.is_grad_enabled() != call.grad_enabled:
-        call.reason = "the model turns gradients on or off for its head"
-    elif saved_tensor_hooks() not in (None, call.saved_tensor_hooks):
-        # Backward would run the head again after this call has ended, and so on real logits.
-        call.reason = "the model checkpoints its head, or hooks the tensors that it saves"
-    else:
-        call.hidden = args[0].clone()  # The model may change its own in place after the head.
-        return args[0][:0]
+    if is_dynamo_compiling() and call.pending and not call.is_traced:
+        return _begin_tail_uncompiled(call, layer, logits)
+    return _begin_tail(call, layer, logits)
+
+
+def _note_operands(call: Call, layer: Any, args: tuple[Any, ...]) -> Any:
+    hidden: Any = args[0] if len(args) == 1 else None
+    if _sharded.is_dtensor(layer.weight):
+        hidden = hidden.to_local() if _sharded.is_dtensor(hidden) else hidden
+        if call.loss.return_stats:
+            call.give_up("statistics and scores are not fused under tensor parallelism")
+    if type(hidden) not in PLAIN_TYPES or hidden.dim() < 2:
+        call.give_up("the head's input is not a plain tensor of hidden states")
+    elif not call.is_in_own_scope():
+        call.give_up("the model checkpoints its head, or turns gradients on or off for it")
+    elif _is_in_another_mode(call):
+        call.give_up("the model calls its head under a TorchFunctionMode or a default device")
+    call.give_up(weight_obstacle(layer))
+    if call.reason:
+        return None
+    device = hidden.device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    # A copy, since the model may change its hidden states in place after the head.
+    call.pending.append(Formula(hidden.clone(), layer.weight, layer.bias, hidden.dtype, autocast))
+    if is_dynamo_compiling():
+        return None
+    tokens = int(_sharded.is_dtensor(layer.weight))  # In torch 2.10 an empty DTensor has no views.
+    return args[0][(slice(tokens),) * (hidden.dim() - 1)]
+
+
+def _begin_tail(call: Call, layer: Any, logits: Any) -> Any:
+    if not isinstance(logits, Tensor) or _is_in_another_mode(call):
+        return None
+    if not call.has_tail:
+        is_lazy = len(call.pending) > 0 and not is_dynamo_compiling()
+        call.has_tail, call.tail = True, Tail(call, is_lazy)
+        torch._C._push_on_torch_function_stack(call.tail)
+    call.tail.classes.append(logits.shape[-1])
+    if not call.pending:
+        return None
+    formula = call.pending.pop()._replace(dtype=logits.dtype)
+    if layer.weight is not formula.weight and _sharded.is_fsdp(layer):
+        layer.unshard()  # In place of backward's all-gather: the loss is yet to read the weight.
+        call.unsharded.append(layer)
+    return call.tail.logits.begin(formula, logits)
+
+
+_note_operands_uncompiled = torch.compiler.disable(_note_operands)
+_begin_tail_uncompiled = torch.compiler.disable(_begin_tail)
+
+
+def _call_of(layer: Module) -> Call | None:
+    if running.calls and running.calls[-1].watches:
+        call = running.calls[-1]
+        if not is_dynamo_compiling() or subgraph_depth() == call.subgraph_depth:
+            for head in call.heads:
+                if head is layer:
+                    return call
     return None
 
 
-def after_head(head: Any, _: tuple[Tensor, ...], no_logits: Tensor) -> LazyLogits | None:
-    call = running.calls[-1] if running.calls else None
-    if call is None or not call.is_lazy or call.head is not head or call.hidden is None:
-        return None
-    hidden, call.hidden = call.hidden, None
-    return LazyLogits(HeadCall(call, hidden, head.weight, head.bias), no_logits.dtype)
+def _is_in_another_mode(call: Call) -> bool:
+    """Modes are a stack, so ours cannot outlast one that the model has entered."""
+    return torch._C._len_torch_function_stack() != call.mode_count + int(call.has_tail)

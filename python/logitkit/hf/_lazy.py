@@ -1,206 +1,170 @@
-"""Logits that are computed only if something other than the loss function needs their values.
+"""A tensor of logits that has no memory, and turns into the real tensor when its values are needed.
 
-They record a scale, a cap or a cast, which the fused loss can apply. Any other operation computes
-the real logits as the model would have, and runs on those.
-
-They are not a subclass of Tensor, because torch.compile bypasses a subclass in some operations,
-such as an assignment to an item. An object without memory cannot be read or written by mistake.
+The Python object stays and takes over the real tensor's memory, class and autograd history. So
+every reference to it, wherever the model has put one, is then a reference to a plain tensor.
 """
 
-import builtins
+import weakref
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from logitkit.hf._call import Call
-
-# The name of a tensor's method, and its arguments.
-Step = tuple[str, tuple[Any, ...]]
-
-
-class HeadCall:
-    """What the model called its head with."""
-
-    def __init__(self, call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.call, self.hidden, self.weight, self.bias = call, hidden, weight, bias
-        self.autocasts = torch.is_autocast_enabled(hidden.device.type)
-        self.autocast_dtype = torch.get_autocast_dtype(hidden.device.type)
-
-    def autocasting(self) -> torch.autocast:
-        """Autocast as it was when the model called the head."""
-        return torch.autocast(self.hidden.device.type, self.autocast_dtype, self.autocasts)
+from logitkit.hf._call import Call, saved_tensor_hooks
+from logitkit.hf._formula import METADATA, Formula
 
 
-class LazyLogits:
-    """The head's pending matmul, and the steps that the model has applied to it since."""
+class Recipe:
+    """How to make one lazy tensor real."""
 
-    # So that `logits.data = ...` is an error, and is not ignored.
-    __slots__ = ("computed", "dtype", "head_call", "steps")
+    def __init__(self, formula: Formula, compute: Callable[[], Tensor]) -> None:
+        self.formula = [formula]  # Shared with autograd. A step in place changes it.
+        self.compute = compute  # It repeats the model's own operations, and so has their bits.
 
-    def __init__(
-        self, head_call: HeadCall, dtype: torch.dtype, steps: tuple[Step, ...] = ()
-    ) -> None:
-        self.head_call, self.dtype, self.steps = head_call, dtype, steps
-        self.computed: Tensor | None = None  # Kept, since the model may change it in place.
 
-    def can_fuse(self) -> bool:
-        """Whether a step or a loss that follows now can be merged with the head."""
-        return (
-            self.computed is None
-            and torch.is_grad_enabled() == self.head_call.call.grad_enabled
-            # This is for the probe, which runs without gradients, as an autograd.Function does.
-            and (torch.compiler.is_compiling() or not _is_in_autograd_function())
-        )
+class LazyTensors:
+    """The lazy logits of one call. They turn real together, before any can be written to."""
 
-    def scale_and_cap(self) -> tuple[float, float | None]:
-        """The steps as scale * x, or as cap * tanh(scale * x / cap) if one of them is a tanh."""
-        before_tanh, factor = None, 1.0
-        for method, arguments in self.steps:
-            if method == "mul":
-                factor = factor * arguments[0]
-            elif method == "div":
-                factor = factor / arguments[0]
-            elif method == "tanh":
-                before_tanh, factor = factor, 1.0
-        return (factor, None) if before_tanh is None else (before_tanh * factor, factor)
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.is_inference = torch.is_inference_mode_enabled()
+        self.tensors: list[weakref.ref[Tensor]] = []
+        self.versions: list[tuple[Tensor, int]] = []  # Of the weights, when the head was called.
 
-    def compute(self) -> Tensor:
-        head_call = self.head_call
-        if self.computed is None:
-            with torch.set_grad_enabled(head_call.call.grad_enabled), head_call.autocasting():
-                logits = torch.nn.functional.linear(
-                    head_call.hidden, head_call.weight, head_call.bias
-                )
-                for method, arguments in self.steps:
-                    logits = getattr(logits, method)(*arguments)
-            self.computed = logits
-        return self.computed
+    def formula_of(self, value: object) -> Formula | None:
+        if not isinstance(value, LazyLogits) or value.group is not self:
+            return None
+        return value.recipe.formula[0]
 
-    @property
-    def shape(self) -> torch.Size:
-        if self.computed is not None:
-            return self.computed.shape
-        return torch.Size((*self.head_call.hidden.shape[:-1], self.head_call.weight.shape[0]))
+    def begin(self, formula: Formula, _: Tensor) -> Tensor:
+        for operand in formula.weight, formula.bias:
+            if operand is not None and not operand.is_inference():
+                self.versions.append((operand, operand._version))
+        return self._new(formula, formula.compute)
 
-    @property
-    def device(self) -> torch.device:
-        return self.head_call.hidden.device
+    def step(self, formula: Formula, func: Callable[..., Tensor], logits: Any, args: Any) -> Tensor:
+        args = [one.clone() if isinstance(one, Tensor) else one for one in args]
+        return self._new(formula, lambda: func(logits, *args))
 
-    def dim(self) -> int:
-        return len(self.shape)
+    def step_in_place(
+        self, formula: Formula, func: Callable[..., Tensor], logits: Any, args: Any
+    ) -> Tensor:
+        compute = logits.recipe.compute
+        logits.recipe.formula[0], logits.recipe.compute = formula, lambda: func(compute(), *args)
+        return cast(Tensor, logits)
 
-    ndim = property(dim)
+    def use(self, func: object, arguments: object) -> None:
+        """Does nothing, since a lazy tensor notices its use by itself."""
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+    def are_referenced(self) -> bool:
+        return any(tensor() is not None for tensor in self.tensors)
 
-    def __mul__(self, other: Any) -> Any:
-        return self._then("mul", other) if self._can_scale(other) else real(self) * real(other)
+    def make_real(self) -> None:
+        tensors, self.tensors = self.tensors, []
+        with ExitStack() as as_at_the_head:
+            as_at_the_head.enter_context(torch.inference_mode(self.is_inference))
+            as_at_the_head.enter_context(torch.set_grad_enabled(self.call.grad_enabled))
+            if saved_tensor_hooks() is not None:  # Those of a later checkpoint must not count ours.
+                hooks = self.call.saved_tensor_hooks or (Tensor.detach, Tensor.detach)
+                as_at_the_head.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            for reference in tensors:
+                if (tensor := reference()) is not None:
+                    self.verify()
+                    _become_real(tensor)
+        self.versions = []
 
-    __rmul__ = __mul__
+    def verify(self) -> None:
+        if any(operand._version != version for operand, version in self.versions):
+            raise RuntimeError(
+                "hf.patch: the model writes to its head's weights before it reads its logits. "
+                'Call lk.hf.patch(model, logits="always").'
+            )
 
-    def __truediv__(self, other: Any) -> Any:
-        return self._then("div", other) if self._can_scale(other) else real(self) / real(other)
+    def _new(self, formula: Formula, compute: Callable[[], Tensor]) -> Tensor:
+        recipe = Recipe(formula, compute)
+        tensor: LazyLogits = _Lazy.apply(recipe.formula, *formula[:3])
+        tensor.recipe, tensor.group = recipe, self
+        self.tensors.append(weakref.ref(tensor))
+        return tensor
 
-    def __imul__(self, other: Any) -> Any:
-        return self._scale_in_place("mul", other)
 
-    def __itruediv__(self, other: Any) -> Any:
-        return self._scale_in_place("div", other)
+class LazyLogits(Tensor):
+    recipe: Recipe
+    group: LazyTensors
+    # The real tensor, if this is the husk that it has left. Autograd may have saved that.
+    successor: Tensor | None = None
 
-    def tanh(self) -> Any:
-        is_first = self.can_fuse() and self.scale_and_cap()[1] is None
-        return self._then("tanh") if is_first else real(self).tanh()
-
-    def contiguous(self, **keywords: Any) -> Any:
-        return self if self.can_fuse() and not keywords else real(self).contiguous(**keywords)
-
-    def to(self, *args: Any, **keywords: Any) -> Any:
-        where = args[0] if len(args) == 1 and not keywords and self.can_fuse() else None
-        if where is self.dtype or (isinstance(where, torch.device) and where == self.device):
-            return self
-        if where is torch.float32:
-            return LazyLogits(self.head_call, where, (*self.steps, ("float", ())))
-        return real(self).to(*real(args), **keywords)
-
-    def float(self) -> Any:
-        return self.to(torch.float32)
-
-    def _can_scale(self, factor: Any) -> bool:
-        return isinstance(factor, (int, builtins.float)) and factor > 0 and self.can_fuse()
-
-    def _scale_in_place(self, method: str, factor: Any) -> Any:
-        if not self._can_scale(factor):
-            return getattr(real(self), f"{method}_")(real(factor))
-        self.steps = (*self.steps, (method, (factor,)))
-        return self
-
-    def _then(self, method: str, *arguments: Any) -> "LazyLogits":
-        return LazyLogits(self.head_call, self.dtype, (*self.steps, (method, arguments)))
-
-    def __getattr__(self, name: str) -> Any:
-        # Compilers and copiers look for private names, which must not compute the logits.
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(real(self), name)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __getattribute__(self, name: str) -> Any:
+        """Keeps the compiler out of the methods, some of which crash that of torch 2.10."""
+        return super().__getattribute__(name)
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.tanh and len(args) == 1 and not kwargs:
-            return args[0].tanh()
-        return func(*real(args), **{name: real(value) for name, value in (kwargs or {}).items()})
+        if func not in METADATA:
+            args, kwargs = _with_real_logits(func, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass() if func in METADATA else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached only by code that passes __torch_function__ by, such as TorchScript."""
+        with torch.overrides.enable_reentrant_dispatch():
+            args, kwargs = _with_real_logits(func, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
-def _on_real_logits(name: str) -> Callable[..., Any]:
-    return lambda logits, *args: getattr(real(logits), name)(*real(args))
+class _Lazy(torch.autograd.Function):
+    """Gives lazy logits a history, since an autograd.Function links to it before it reads them."""
 
-
-# Python looks for operators on the class, past __getattr__.
-for _name in (
-    *("add", "radd", "iadd", "sub", "rsub", "isub", "rtruediv"),
-    *("pow", "rpow", "ipow", "matmul", "rmatmul", "mod", "floordiv", "neg", "pos", "abs"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem", "len", "iter", "bool"),
-):
-    setattr(LazyLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))
-
-
-def real(value: Any) -> Any:
-    """`value` with real logits in place of lazy ones, also within a list or a tuple."""
-    if type(value) in (list, tuple):
-        return type(value)([real(item) for item in value])
-    if not isinstance(value, LazyLogits):
-        return value
-    call = value.head_call.call
-    if call.grad_enabled and _is_in_autograd_function():
-        # Autograd has taken the lazy logits for a constant, so their gradient would be lost.
-        raise _needs_real_logits("hands its logits to an autograd.Function")
-    if call.has_ended and value.computed is None:
-        # The head's weight may have changed since.
-        raise _needs_real_logits("keeps its logits beyond the call")
-    if call.reason is None:
-        call.reason = (
-            "the model uses the logits outside its loss_function"
-            if call.fused
-            else "the model does more to its logits than scale, cap and pass them to loss_function"
+    @staticmethod
+    def forward(ctx: Any, formula: list[Formula], hidden: Tensor, *_: Tensor | None) -> Tensor:
+        ctx.formula = formula
+        return Tensor._make_wrapper_subclass(
+            LazyLogits, formula[0].shape(), dtype=formula[0].dtype, device=hidden.device
         )
-    return value.compute()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        formula, needed = ctx.formula[0], ctx.needs_input_grad[1:]
+        with torch.enable_grad():
+            # Aliases keep a tied weight's gradient through the hidden states out of this one.
+            operands = [None if one is None else one.view_as(one) for one in formula[:3]]
+            logits = Formula(*operands, *formula[3:]).compute()  # type: ignore[arg-type]
+        inputs: Any = [one for one, wanted in zip(operands, needed, strict=True) if wanted]
+        grads = iter(
+            torch.autograd.grad(logits, inputs, upstream, create_graph=torch.is_grad_enabled())
+        )
+        return None, *(next(grads) if wanted else None for wanted in needed)
 
 
-def _needs_real_logits(action: str) -> RuntimeError:
-    return RuntimeError(
-        f"hf.patch: the model {action}, which it did not do when it was patched. "
-        'Call lk.hf.patch(model, logits="always"), or lk.hf.unpatch(model).'
-    )
+def _with_real_logits(func: object, arguments: object) -> Any:
+    def real(lazy: LazyLogits) -> Tensor:
+        if lazy.successor is not None:
+            return lazy.successor
+        lazy.group.call.note_use(func)
+        lazy.group.make_real()
+        return lazy
+
+    return tree_map_only(LazyLogits, real, arguments)
 
 
-def _is_in_autograd_function() -> bool:
-    """Function.forward disables both reverse and forward mode; torch.no_grad only reverse mode."""
-    return not (
-        torch.is_grad_enabled()
-        or torch._C._is_fwd_grad_enabled()
-        or torch.is_inference_mode_enabled()
-    )
+def _become_real(tensor: Any) -> None:
+    # Without the modes: they have seen these operations already.
+    with torch._C.DisableTorchFunction():
+        real = tensor.recipe.compute()
+        if weakref.getweakrefcount(real):
+            real = real.view_as(real)  # The step returned its input, which keeps its own object.
+    del tensor.recipe, tensor.group
+    torch._C._swap_tensor_impl(tensor, real)
+    tensor.__class__, real.__class__ = type(real), LazyLogits
+    real.successor = tensor

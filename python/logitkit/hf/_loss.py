@@ -1,99 +1,125 @@
-"""The loss function of a patched model."""
+"""The cross-entropy that a patched model asks torch for, computed by us."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from logitkit import _errors
 from logitkit._cross_entropy import cross_entropy
 from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
 from logitkit._token_logprobs import token_logprobs
-from logitkit.hf._call import is_transformed
-from logitkit.hf._lazy import LazyLogits, real
-from logitkit.hf._tables import reworded
+from logitkit._torch.tensors import PLAIN_TYPES
+from logitkit.hf import _sharded
+from logitkit.hf._formula import Formula
+from logitkit.hf._lazy import LazyLogits
+from logitkit.hf._tables import is_served, reworded
+
+
+class CrossEntropy(NamedTuple):
+    """The arguments of torch.nn.functional.cross_entropy."""
+
+    input: Tensor
+    target: Tensor
+    weight: Tensor | None = None
+    size_average: bool | None = None
+    ignore_index: int = -100
+    reduce: bool | None = None
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+
+    def has_class_targets(self) -> bool:
+        """Also false for whatever torch would refuse, so that it is torch that does."""
+        input, target = self.input, self.target
+        return (
+            (type(input) in PLAIN_TYPES or isinstance(input, LazyLogits))
+            and type(target) is Tensor
+            and input.dim() >= 2
+            and is_served(target)
+            and (target.dtype, target.device) == (torch.int64, input.device)
+            and tuple(target.shape) == (input.shape[0], *input.shape[2:])
+            and (self.weight is None or not self.weight.requires_grad)
+            and self.size_average is None
+            and self.reduce is None
+        )
+
+    def dtype(self) -> torch.dtype:
+        autocasts = torch.is_autocast_enabled(self.target.device.type)
+        return torch.float32 if autocasts and self.input.dtype.itemsize < 4 else self.input.dtype
 
 
 class Loss:
-    """Has the arguments and the result of transformers' loss for causal models."""
+    """The options of a patch, and the statistics of its latest loss."""
 
-    def __init__(self, return_stats: bool, workspace_bytes: int | None) -> None:
-        self.return_stats = return_stats
-        self.workspace_bytes = workspace_bytes
-        self.replaced: object = None  # None if the model had the default of its class.
+    op = "hf.patch"
+
+    def __init__(
+        self,
+        workspace_bytes: int | None,
+        logits_dtype: torch.dtype | None,
+        return_stats: bool = False,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+    ) -> None:
+        self.workspace_bytes, self.logits_dtype = workspace_bytes, logits_dtype
+        self.return_stats, self.label_smoothing, self.z_loss = return_stats, label_smoothing, z_loss
         self.stats: TokenStats | None = None
 
-    def __call__(
-        self,
-        logits: Tensor | LazyLogits,
-        labels: Tensor,
-        vocab_size: int | None = None,
-        num_items_in_batch: Any = None,  # A tensor, a number or None.
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        if isinstance(logits, LazyLogits) and not logits.can_fuse():
-            logits = real(logits)
-        positions, classes, device = logits.shape[:-1], logits.shape[-1], logits.device
-        target = labels if shift_labels is None else shift_labels
-        if (
-            is_transformed()
-            or type(logits) not in (Tensor, LazyLogits)
-            or device.type not in ("cpu", "cuda")
-            or vocab_size not in (None, classes)
-            or type(target) is not Tensor
-            or target.numel() != positions.numel()
-        ):
-            vocab_size = classes if vocab_size is None else vocab_size
-            theirs: Tensor = ForCausalLMLoss(
-                real(logits), labels, vocab_size, num_items_in_batch, ignore_index, shift_labels
-            )
-            return theirs
-
-        if shift_labels is None:
-            target = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        target = target.reshape(positions).to(device)
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(device)
-        options: dict[str, Any] = {
-            "ignore_index": ignore_index,
-            "normalizer": num_items_in_batch,
-            "out_dtype": torch.float32,
-        }
+    def compute(self, asked: CrossEntropy, formula: Formula | None, labels: object) -> Tensor:
+        """From the formula if there is one. `labels` are the caller's, for error messages."""
         try:
-            if isinstance(logits, LazyLogits):
-                return self._fused(logits, target, options)
-            return self._unfused(logits, target, options)
+            if formula is None:
+                return self._unfused(asked)
+            with formula.autocasting():
+                loss = self._fused(asked, formula)
+            return loss.to(asked.dtype())
         except _errors.IndexError as error:
-            name, shift = ("labels", 1) if shift_labels is None else ("shift_labels", 0)
-            advice = f"Only {ignore_index} marks a label to skip."
-            raise reworded(error, name, shift, "classes of the head", advice) from None
+            # The model has shifted and flattened the labels. The first bad one is still the first.
+            found = torch.as_tensor(labels == error.value).nonzero().tolist()
+            name, position = ("labels", found[0]) if found else ("target", error.position)
+            advice = f"Only {asked.ignore_index} marks a label to skip."
+            raise reworded(error, self.op, name, position, "classes of the head", advice) from None
 
-    def _fused(self, logits: LazyLogits, target: Tensor, options: dict[str, Any]) -> Tensor:
-        head_call, (scale, cap) = logits.head_call, logits.scale_and_cap()
-        with head_call.autocasting():
-            result = linear_cross_entropy(
-                head_call.hidden,
-                head_call.weight,
-                target,
-                linear_bias=head_call.bias,
-                logit_scale=scale,
-                softcap=cap,
-                return_stats=self.return_stats,
-                workspace_bytes=self.workspace_bytes,
-                **options,
-            )
-        head_call.call.fused = True
+    def _options(self, asked: CrossEntropy) -> dict[str, Any]:
+        return {
+            "weight": asked.weight,
+            "ignore_index": asked.ignore_index,
+            "reduction": asked.reduction,
+            "label_smoothing": self.label_smoothing or asked.label_smoothing,
+            "z_loss": self.z_loss,
+        }
+
+    def _head_options(self, formula: Formula) -> dict[str, Any]:
+        return {
+            "logit_scale": formula.scale,
+            "softcap": formula.cap,
+            "logits_dtype": self.logits_dtype,
+            "workspace_bytes": self.workspace_bytes,
+        }
+
+    def _fused(self, asked: CrossEntropy, formula: Formula) -> Tensor:
+        hidden, weight, bias = formula.hidden, formula.weight, formula.bias
+        options = {**self._options(asked), **self._head_options(formula)}
+        options["out_dtype"] = torch.promote_types(weight.dtype, torch.float32)
+        if type(weight) not in PLAIN_TYPES:
+            return _sharded.loss(hidden, weight, bias, asked.target, options)
+        result = linear_cross_entropy(
+            hidden,
+            weight,
+            asked.target,
+            linear_bias=bias,
+            return_stats=self.return_stats,
+            **options,
+        )
         if self.return_stats:
             result, self.stats = result
         return result  # type: ignore[return-value]
 
-    def _unfused(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
-        loss = cross_entropy(logits, target, dim=-1, **options)
+    def _unfused(self, asked: CrossEntropy) -> Tensor:
+        logits, target, ignore_index = asked.input, asked.target, asked.ignore_index
+        loss = cross_entropy(logits, target, dim=1, out_dtype=asked.dtype(), **self._options(asked))
         if self.return_stats:
-            logits, ignore_index = logits.detach(), options["ignore_index"]
+            logits = logits.detach().movedim(1, -1)
             _, entropy = token_logprobs(logits, target, ignore_index=ignore_index, entropy=True)
             counted = target != ignore_index
             correct = counted & (logits.argmax(-1) == target)

@@ -6,109 +6,163 @@ They hold no module, so a copy or a pickle of the model runs on its own weights.
 import inspect
 import uuid
 import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 from torch.nn import Module
 
-from logitkit.hf import _head, _tables
+from logitkit.hf import _head, _obstacles, _tables
 from logitkit.hf._call import Call, is_transformed, running
-from logitkit.hf._lazy import LazyLogits, real
+from logitkit.hf._compile import WholeCall, inlined_only
 from logitkit.hf._loss import Loss
 
-OWN_LOSS = "the model keeps its own loss_function"
-TRL_HEAD = "TRL computes its own head, and never calls the model's"
-NO_LOSS_CALL = "the model does not hand its head's output to its loss_function"
+TRL_HEAD = "TRL computes its own head, and never calls the model's. Use lk.trl.patch()"
 
 _warned: set[tuple[str, str]] = set()
 
 
 class Patch:
-    def __init__(self, model: Module, loss: Loss, obstacles: dict[bool, str | None]) -> None:
-        self.loss = loss
-        # For each value of `training` at which a call is to be fused: why it cannot be, or None.
-        self.obstacles = obstacles
+    def __init__(self, model: Module, loss: Loss, logits: str) -> None:
+        self.loss, self.logits = loss, logits
         self.key = uuid.uuid4().hex
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         self.labels_at = names.index("labels") if "labels" in names else None
+        # Of the latest call with labels, for the report.
+        self.reason, self.scale, self.cap = "", 1.0, 0.0
 
-    def hook(self, module: Module) -> None:
-        module.register_forward_pre_hook(self.before_model, with_kwargs=True)
-        # It comes first, so that no other hook is given lazy logits.
-        module.register_forward_hook(self.after_model, prepend=True, always_call=True)
+    def hook(self, outermost: Module, model: Any) -> None:
+        """`outermost` is `model`, or a wrapper that holds it."""
+        # Older releases of PEFT call the model's forward directly, past its hooks.
+        is_adapted = outermost is not model and hasattr(outermost, "get_output_embeddings")
+        for module in (model, outermost) if is_adapted else (model,):
+            module.register_forward_pre_hook(self.before_model, with_kwargs=True)
+            # It comes first, so that no other hook is given lazy logits.
+            module.register_forward_hook(self.after_model, prepend=True, always_call=True)
+            vars(module)["__call__"] = WholeCall(module)
+        for layer in _obstacles.layers(model.get_output_embeddings()):
+            _head.hook(layer)
+        _tables.hook(model, self.loss.op)
 
+    @contextmanager
+    def taking(self, loss: Loss) -> Iterator[None]:
+        """For a while every call is fused into `loss`, and none changes the report."""
+        before = dict(vars(self))
+        self.loss, self.logits, self.key = loss, "never", loss.op
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @inlined_only
     def before_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         while any(call.model is model for call in running.calls):
-            running.calls.pop()  # No hook ends a call that KeyboardInterrupt cuts short.
-        call = Call(model)
-        running.calls.append(call)
-        if not is_compiling() and hasattr(model, "get_input_embeddings"):
-            _tables.check_last(model.get_input_embeddings())
+            _tables.leave()  # No hook ends a call that KeyboardInterrupt cuts short.
+            _end(running.calls[-1])
         labels = kwargs.get("labels")
         if self.labels_at is not None and self.labels_at < len(args):
             labels = args[self.labels_at]
+        if running.calls and running.calls[-1].loss is self.loss:
+            running.calls[-1].watches = False  # It is a wrapper's call, and this one takes over.
+        call = Call(model, self.loss, labels)
+        running.calls.append(call)
         if labels is None:
             return
         self.loss.stats = None
-        if model.training in self.obstacles:
-            call.reason = self.obstacles[model.training] or self._obstacle(model, kwargs)
-            if call.reason is None:
-                head = model.get_output_embeddings()
-                _head.hook(head)  # It is a new one if the vocabulary has been resized.
-                call.is_lazy, call.head = True, head
-
-    def _obstacle(self, model: Any, kwargs: dict[str, Any]) -> str | None:
-        """Why this call cannot be fused, given its arguments and any change since the patch."""
-        if kwargs.get("fused_lm_head"):
-            return TRL_HEAD
-        if getattr(model, "loss_function", self.loss) is not self.loss:
-            return OWN_LOSS
+        call.watches = True
+        call.fuses = self.logits == "never" or (self.logits == "eval" and model.training)
         if is_transformed():
-            return "the call is traced for export, or differentiated by torch.func or forward mode"
-        if kwargs.get("return_dict") is False:
-            return "the call asks for a tuple, which cannot leave the logits out"
-        return _head.obstacle(model.get_output_embeddings())
+            call.give_up("the call is traced for export, or differentiated by torch.func")
+            return
+        head = model.get_output_embeddings()
+        call.heads = _obstacles.layers(head)
+        for layer in call.heads:
+            _head.hook(layer)  # It is a new one if the vocabulary has been resized.
+        if kwargs.get("fused_lm_head"):
+            call.give_up(TRL_HEAD)
+        elif kwargs.get("return_dict") is False:
+            call.give_up("the call asks for a tuple, which cannot leave the logits out")
+        elif call.fuses:
+            call.give_up(_obstacles.obstacle(model, head))
 
-    def after_model(self, model: Module, _: tuple[Any, ...], output: Any) -> Any:
+    @inlined_only
+    def after_model(self, model: Module, _: tuple[Any, ...], output: Any) -> None:
         if not running.calls or running.calls[-1].model is not model:
-            return None  # An earlier pre-hook has raised.
-        call = running.calls.pop()
-        if output is None:
-            return None  # The model has raised.
-        if call.is_lazy:
-            # If a hooked wrapper made this call, its own hook has nothing left to do.
-            if running.calls and running.calls[-1].head is call.head:
-                running.calls[-1].is_lazy = False
-            output = without_lazy_logits(call, output)
-        call.has_ended = True
-        if call.reason is not None:
+            return  # An earlier pre-hook has raised.
+        call = running.calls[-1]
+        logits = _end(call)
+        if output is None or not call.watches:
+            return  # The model has raised, or there is no loss of ours.
+        if call.fuses:
+            _settle_logits(call, logits, output)
+        for layer in () if call.grad_enabled else call.unsharded:
+            layer.reshard()  # With gradients, backward does it.
+        self._report(call)
+
+    def _report(self, call: Call) -> None:
+        if call.is_fused:
+            self.scale, self.cap = call.scale, call.cap
+        self.reason = call.reason if call.fuses else self.unfused_by_choice()
+        if call.fuses and call.reason:
             self.warn(call.reason)
-        return output
+        if not call.has_loss and (self.loss.label_smoothing or self.loss.z_loss):
+            why = "the model did not call torch's cross_entropy on plain logits and class labels"
+            _warn_once(self.key, f"hf.patch: label_smoothing and z_loss had no effect: {why}.")
+
+    def unfused_by_choice(self) -> str:
+        return f'logits is "{self.logits}"'
 
     def warn(self, reason: str) -> None:
-        _warn_once(self.key, reason)
+        _warn_once(self.key, f"{self.loss.op}: the loss is not fused, because {reason}.")
+
+
+def _end(call: Call) -> Any:
+    """Returns the call's LazyTensors or TracedTensors, if it has any."""
+    running.calls.pop()
+    if not call.has_tail:
+        return None
+    tail, call.tail = call.tail, None  # A cycle would keep the model alive.
+    tail.leave()
+    return tail.logits
+
+
+def _settle_logits(call: Call, logits: Any, output: Any) -> None:
+    """Leaves the logits out of `output` if nothing else holds them, and otherwise makes them real.
+
+    The output is changed in place, so that it keeps its class and whatever the model has set on it.
+    """
+    if not call.has_tail:
+        call.give_up("the model does not call its head, or only within a checkpoint")
+        return
+    if call.is_traced:
+        logits.verify()
+    if not call.is_fused:
+        call.give_up("the model does not pass its logits to torch's cross_entropy")
+    if call.reason:
+        logits.make_real()
+        return
+    if isinstance(output, dict) and logits.formula_of(output.get("logits")) is not None:
+        _drop_logits(output)
+    if logits.are_referenced():
+        call.give_up("the model stores its logits, or returns them within another object")
+        logits.make_real()
+
+
+def _drop_logits(output: dict[str, Any]) -> None:
+    if isinstance(output, OrderedDict):
+        OrderedDict.__delitem__(output, "logits")  # A ModelOutput forbids its own.
+    else:
+        del output["logits"]
+    if hasattr(output, "logits"):
+        output.logits = None
 
 
 # The compiler cannot trace a warning, so it runs this function while it compiles. That needs
 # constant arguments, so a patch is known by its key.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_once(key: str, reason: str) -> None:
-    if (key, reason) not in _warned:
-        _warned.add((key, reason))
-        warnings.warn(f"hf.patch: the loss is not fused, because {reason}.", stacklevel=4)
-
-
-def without_lazy_logits(call: Call, output: Any) -> Any:
-    """Leaves the logits out if only the loss has used them, and otherwise makes them real."""
-    if call.reason is None and not call.fused:
-        call.reason = NO_LOSS_CALL
-    if not isinstance(output, dict):
-        return real(output)
-    drops = call.reason is None and isinstance(output.get("logits"), LazyLogits)
-    fields = {name: real(value) for name, value in output.items() if name != "logits" or not drops}
-    result = type(output)(**fields)
-    if not is_compiling():  # The compiler of torch 2.11 cannot list an output's attributes.
-        for name in getattr(output, "__dict__", {}).keys() - output.keys():
-            setattr(result, name, real(getattr(output, name)))
-    return result
+def _warn_once(key: str, message: str) -> None:
+    if (key, message) not in _warned:
+        _warned.add((key, message))
+        warnings.warn(message, stacklevel=4)

@@ -1,18 +1,21 @@
 """The hooks that check ids before an embedding table looks them up."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Embedding, Module
+from torch.overrides import TorchFunctionMode
 
 from logitkit import _errors
 from logitkit._check_indices import check_indices
 from logitkit._torch.head import checks_are_deferred
 from logitkit._torch.tensors import PLAIN_TYPES
-from logitkit.hf._call import is_transformed, running
+from logitkit.hf._call import is_transformed
+from logitkit.hf._compile import inlined_only
 
 _ADVICE_ON_TOKENS = (
     "If tokens were added to the tokenizer, call model.resize_token_embeddings(len(tokenizer)). "
@@ -21,101 +24,136 @@ _ADVICE_ON_TOKENS = (
 _ADVICE_ON_POSITIONS = "A sequence can be no longer than the model's table of positions."
 
 
-def hook(model: Any) -> bool:
-    """Hooks each table that can be checked, and returns whether the input ids' table is one."""
-    inputs, checks_inputs = model.get_input_embeddings(), False
-    # An adapter holds the table that it wraps under this name.
-    inputs = getattr(inputs, "base_layer", inputs)
+def hook(model: Any, op: str) -> None:
+    inputs = _input_tables(model)
+    # An encoder and a decoder each have a table of their own, with the same weight.
+    weights = [table.weight for table in inputs]
     for name, table in model.named_modules():
-        if _takes_row_numbers(table):
-            table.register_forward_pre_hook(CheckIds(None if table is inputs else name))
-            table.register_forward_hook(mark_bad_rows, prepend=True)
-            checks_inputs = checks_inputs or (table is inputs and _is_whole(table))
-    return checks_inputs
+        if isinstance(table, Embedding):
+            holds_tokens = any(table.weight is weight for weight in weights)
+            table.register_forward_pre_hook(BeforeTable(op, name, holds_tokens))
+            table.register_forward_hook(after_table, prepend=True, always_call=True)
 
 
-def check_last(table: Module | None) -> None:
-    """Moves the check behind hooks that were added since, because they may change the ids."""
-    hooks: Any = getattr(table, "_forward_pre_hooks", {})
-    for key in [key for key, one in hooks.items() if isinstance(one, CheckIds)]:
-        hooks.move_to_end(key)
-
-
-class CheckIds:
-    """A pre-hook. `name` is that of the table within the model, or None for the input ids'."""
-
-    def __init__(self, name: str | None) -> None:
-        self.name = name
-
-    def __call__(self, table: Embedding, args: tuple[Any, ...]) -> Tensor | None:
-        running.bad_ids.clear()
-        ids = args[0] if len(args) == 1 else None
-        if (
-            is_transformed()
-            or list(table._forward_pre_hooks.values())[-1] is not self
-            or not _is_whole(table)
-            or type(ids) is not Tensor
-            or ids.dtype not in (torch.int32, torch.int64)
-            or not (ids.is_cpu or ids.is_cuda)
-        ):
-            return None
-        rows = table.weight.shape[0]
-        try:
-            check_indices(ids, rows)
-        except _errors.IndexError as error:
-            raise self._reworded(error) from None
-        if not _may_be_deferred(ids):
-            return None
-        # torch's lookup must not see a bad id: on a GPU it asserts, which ends the process's use
-        # of the device.
-        safe = ids.clamp(0, rows - 1)
-        running.bad_ids.append(safe != ids)
-        return safe
-
-    def _reworded(self, error: _errors.IndexError) -> _errors.IndexError:
-        if self.name is None:
-            return reworded(error, "input_ids", 0, "rows of the embedding", _ADVICE_ON_TOKENS)
-        what = f"rows of {self.name}"
-        if "pos" in self.name.rpartition(".")[2] or self.name.endswith("wpe"):
-            return reworded(error, "position_ids", 0, what, _ADVICE_ON_POSITIONS)
-        return reworded(error, "ids", 0, what, "")
-
-
-def mark_bad_rows(_: Module, __: tuple[Any, ...], rows: Tensor) -> Tensor | None:
-    """Puts NaN where an id was bad, as `logitkit.embedding` does when checks are deferred."""
-    if not running.bad_ids:
-        return None
-    return rows.masked_fill(running.bad_ids.pop().to(rows.device).unsqueeze(-1), math.nan)
-
-
-def reworded(
-    error: _errors.IndexError, argument: str, shift: int, what: str, advice: str
-) -> _errors.IndexError:
-    """Rewords `error` to name the model's argument, and adds `shift` to its last index."""
-    position = (*error.position[:-1], *(index + shift for index in error.position[-1:]))
-    message = (
-        f"hf.patch: {argument}{list(position)} is {error.value}, outside the {error.bound} {what} "
-        f"[0, {error.bound}). {advice}"
-    ).rstrip()
-    return _errors.IndexError(message, "hf.patch", argument, position, error.value, error.bound)
-
-
-def _takes_row_numbers(table: Module) -> bool:
-    """Another forward may shift or wrap its ids, or take something else, such as a mask."""
-    kind = type(table)
-    if not issubclass(kind, Embedding):
-        return False
-    if "forward" in vars(table) and "_hf_hook" not in vars(table):  # Accelerate only moves tensors.
-        return False
-    return kind.forward is Embedding.forward or (
-        kind.__module__.startswith("transformers.")
-        and kind.__name__.endswith(("ScaledWordEmbedding", "NormedEmbedding"))
+def checks_input_ids(model: Any) -> bool:
+    tables = _input_tables(model)
+    return bool(tables) and all(
+        type(table.weight) in PLAIN_TYPES
+        and any(isinstance(one, BeforeTable) for one in table._forward_pre_hooks.values())
+        for table in tables
     )
 
 
-def _is_whole(table: Any) -> bool:
-    """A rank must not raise alone for its part of a sharded table, or the others would hang."""
-    return type(table.weight) in PLAIN_TYPES and table.weight.dim() == 2
+class BeforeTable:
+    """A pre-hook. `name` is that of the table within the model."""
+
+    def __init__(self, op: str, name: str, holds_tokens: bool) -> None:
+        self.op, self.name, self.holds_tokens = op, name, holds_tokens
+
+    @inlined_only
+    def __call__(self, table: Embedding, _: tuple[Any, ...]) -> None:
+        if not is_transformed():
+            torch._C._push_on_torch_function_stack(_Lookups(self, table))
+
+    def reworded(self, error: _errors.IndexError) -> _errors.IndexError:
+        last = self.name.rpartition(".")[2]
+        argument, what, advice = "ids", f"rows of {self.name}", ""
+        if self.holds_tokens:
+            argument, what, advice = "input_ids", "rows of the embedding", _ADVICE_ON_TOKENS
+        elif "pos" in last or last == "wpe":
+            argument, advice = "position_ids", _ADVICE_ON_POSITIONS
+        elif "token_type" in last:
+            argument = "token_type_ids"
+        return reworded(error, self.op, argument, error.position, what, advice)
+
+
+@inlined_only
+def after_table(table: Module, _: tuple[Any, ...], __: object) -> None:
+    leave(table)
+
+
+def leave(table: Module | None = None) -> None:
+    """Ends the checks of a table's call. By default that is any table."""
+    if count := torch._C._len_torch_function_stack():
+        mode = torch._C._get_function_stack_at(count - 1)
+        if isinstance(mode, _Lookups) and (table is None or mode.table is table):
+            torch._C._pop_torch_function_stack()
+
+
+class _Lookups(TorchFunctionMode):
+    """Checks the ids that reach the table's weight, after any shift by a hook or its forward."""
+
+    def __init__(self, hook: BeforeTable, table: Embedding) -> None:
+        super().__init__()
+        self.hook, self.table = hook, table
+
+    @inlined_only
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.embedding and self._can_check(args[1], args[0]):
+            return self._look_up(args[0], lambda ids: func(ids, *args[1:], **kwargs))
+        if func is Tensor.__getitem__ and self._can_check(args[0], args[1]):
+            ids, rows = args[1], len(args[0])  # Whisper indexes its weight, so -1 is the last row.
+            ids = torch.where((ids < 0) & (ids >= -rows), ids + rows, ids)
+            return self._look_up(ids, lambda ids: args[0][ids])
+        return func(*args, **kwargs)
+
+    def _can_check(self, weight: Tensor, ids: object) -> bool:
+        # A rank must not raise alone for its part of a sharded table, or the others would hang.
+        return (
+            weight is self.table._parameters.get("weight", self.table.__dict__.get("weight"))
+            and type(weight) in PLAIN_TYPES
+            and weight.dim() == 2
+            and type(ids) is Tensor
+            and ids.dtype in (torch.int32, torch.int64)
+            and is_served(ids)
+        )
+
+    def _look_up(self, ids: Tensor, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+        rows = self.table.weight.shape[0]
+        try:
+            check_indices(ids, rows)
+        except _errors.IndexError as error:
+            raise self.hook.reworded(error) from None
+        if not _may_be_deferred(ids):
+            return look_up(ids)
+        # torch's lookup must not see a bad id: on a GPU it asserts, which ends the process's use
+        # of the device. Its row is NaN, as that of `logitkit.embedding` is.
+        safe = ids.clamp(0, rows - 1)
+        found = look_up(safe)
+        return found.masked_fill((safe != ids).to(found.device).unsqueeze(-1), math.nan)
+
+
+def reworded(
+    error: _errors.IndexError,
+    op: str,
+    argument: str,
+    position: Sequence[int],
+    what: str,
+    advice: str,
+) -> _errors.IndexError:
+    """Rewords `error` to name the model's argument."""
+    message = (
+        f"{op}: {argument}{list(position)} is {error.value}, outside the {error.bound} {what} "
+        f"[0, {error.bound}). {advice}"
+    ).rstrip()
+    return _errors.IndexError(message, op, argument, tuple(position), error.value, error.bound)
+
+
+def is_served(tensor: Tensor) -> bool:
+    return tensor.device.type in ("cpu", "cuda", "mps")
+
+
+def _input_tables(model: Any) -> list[Embedding]:
+    """More than one where an adapter wraps the table, and keeps a copy to train."""
+    try:
+        inputs = model.get_input_embeddings()
+    except NotImplementedError:
+        return []
+    modules = inputs.modules() if isinstance(inputs, Module) else ()
+    return [module for module in modules if isinstance(module, Embedding)]
 
 
 def _may_be_deferred(ids: Tensor) -> bool:
