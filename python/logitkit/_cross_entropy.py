@@ -19,11 +19,13 @@ def cross_entropy(
     input: Array,
     target: ArrayLike,
     weight: "ArrayLike | None" = None,
-    *,
-    dim: int | None = None,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
+    dim: int | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
@@ -37,10 +39,12 @@ def cross_entropy(
         target: A class for each position, in any integer type, or probabilities in a float type
             and the shape of `input`.
         weight: A weight for each class.
-        dim: The class axis: 1 by default, as in PyTorch; -1 for (batch, time, vocabulary).
+        size_average: PyTorch's old way to choose the reduction: if false, "sum".
         ignore_index: Positions with this class add nothing to the loss or its denominator.
+        reduce: Likewise: if false, "none". Either of the two overrides `reduction`.
         reduction: "mean", "sum" or "none".
         label_smoothing: The share of the target that is spread evenly over all classes.
+        dim: The class axis: 1 by default, as in PyTorch; -1 for (batch, time, vocabulary).
         logit_scale: Multiplies the logits.
         softcap: Turns a finite scaled logit x into softcap * tanh(x / softcap).
         z_loss: Adds z_loss * logsumexp**2, unweighted, at each counted position.
@@ -52,6 +56,9 @@ def cross_entropy(
         TypeError: An argument has the wrong dtype.
         ValueError: A shape, an option or a device is wrong.
     """
+    if size_average is not None or reduce is not None:
+        reduction = "mean" if size_average is None or size_average else "sum"
+        reduction = reduction if reduce is None or reduce else "none"
     loss, _ = _CROSS_ENTROPY.entry()(
         input,
         target=target,
@@ -169,27 +176,26 @@ def _fake_with_grad(
 
 _PARAMETERS = {**LOSS_PARAMETERS, "dim": optional(INT32)}
 
-# The gradient is computed only in backward, when the loss scale is known. Stored in forward, in
-# float16, most of it would round to zero.
-_CROSS_ENTROPY = Operator[Results](
-    "cross_entropy",
-    {"input": ARRAY, **_PARAMETERS},
-    ["loss", "stats"],
-    _fake,
-    Gradients(["input", "target"], saved_results=["stats"]),
-    prepare=autocast_loss,
-    autocast_bytes=2,
-)
-_CROSS_ENTROPY_LOSS = Operator[Results](
-    "cross_entropy_loss",
-    {"x": ARRAY, **_PARAMETERS},
-    ["loss", "stats"],
-    lambda x, **others: _fake(x, **others),
-    Gradients(["x", "target"], saved_results=["stats"]),
-    prepare=autocast_loss,
-    autocast_bytes=2,
-    binding="cross_entropy",
-)
+
+def define_loss(name: str, logits: str, op: str | None = None) -> Operator[Results]:
+    """The loss under another name, or with another name for its logits."""
+    # The gradient is computed only in backward, when the loss scale is known. Stored in forward, in
+    # float16, most of it would round to zero.
+    return Operator(
+        name,
+        {logits: ARRAY, **_PARAMETERS},
+        ["loss", "stats"],
+        lambda **arguments: _fake(arguments.pop(logits), **arguments),
+        Gradients([logits, "target"], saved_results=["stats"]),
+        prepare=autocast_loss,
+        autocast_bytes=2,
+        op=op,
+        binding="cross_entropy",
+    )
+
+
+_CROSS_ENTROPY = define_loss("cross_entropy", "input")
+_CROSS_ENTROPY_LOSS = define_loss("cross_entropy_loss", "x")
 _WITH_GRAD = Operator[Results](
     "cross_entropy_with_grad",
     {"input": ARRAY, **_PARAMETERS, "upstream": NUMBER_OR_FLOATS, "out": OUTPUT},

@@ -159,7 +159,7 @@ def linear_divergence(
 
 
 def _detached(op: str, name: str, value: object) -> object:
-    return value.detach() if _arrays.is_tensor(value) else value
+    return _arrays.detached(value)
 
 
 def _fake(student: "Tensor", reduction: object, **_: object) -> "Tensor":

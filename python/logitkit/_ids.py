@@ -7,8 +7,8 @@ table's kind and dtype. A bad id raises IndexError, which names the first in row
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from logitkit import _errors, _fakes
-from logitkit._arrays import Array, ArrayLike
+from logitkit import _arrays, _errors, _fakes, _options
+from logitkit._arrays import Array, ArrayLike, Field
 from logitkit._definition import Arguments, Gradients
 from logitkit._kinds import ARRAY, IDS, INT32, INTEGER, MASK, Kind, optional
 from logitkit._operator import OneResult, Operator
@@ -16,12 +16,37 @@ from logitkit._operator import OneResult, Operator
 if TYPE_CHECKING:
     from torch import Tensor
 
+# What PyTorch adds to a norm before it divides by it.
+_NORM_EPSILON = 1e-7
 
-def embedding(input: ArrayLike, weight: Array, padding_idx: int | None = None) -> Array:
+
+def embedding(
+    input: ArrayLike,
+    weight: Array,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
     """The rows of `weight`, of shape (V, D), that the ids in `input` name: shape (..., D).
 
-    The row `padding_idx`, which may be negative, is returned as stored and gets no gradient.
+    Args:
+        padding_idx: This row, which may be negative, is returned as stored and gets no gradient.
+        max_norm: Each named row with a larger norm is first scaled down to it, in `weight` itself.
+        norm_type: The p of that p-norm.
+        scale_grad_by_freq: Divides each row's gradient by the number of times that it is named.
+        sparse: Makes the gradient a sparse tensor.
     """
+    if max_norm is not None:
+        _limit_norms(input, weight, padding_idx, max_norm, norm_type)
+    if (sparse or scale_grad_by_freq) and _arrays.is_tensor(weight):
+        import logitkit._torch.sparse as with_torch
+
+        rows = embedding(input, weight.detach(), padding_idx)
+        ids = _arrays.accept("embedding", "input", input, weight, _arrays.as_ids)
+        flags = bool(scale_grad_by_freq), bool(sparse)
+        return with_torch.embedding(rows, ids, weight, padding_idx, *flags)
     return _EMBEDDING.entry()(weight, input=input, padding_idx=padding_idx)
 
 
@@ -30,8 +55,17 @@ def index_select(input: Array, dim: int, index: ArrayLike) -> Array:
     return _INDEX_SELECT.entry()(input, index=index, dim=dim)
 
 
-def gather(input: Array, dim: int, index: ArrayLike) -> Array:
-    """One element of `input` for each id: for dim 1, `input[i, index[i, j]]`."""
+def gather(input: Array, dim: int, index: ArrayLike, *, sparse_grad: bool = False) -> Array:
+    """One element of `input` for each id: for dim 1, `input[i, index[i, j]]`.
+
+    `sparse_grad` makes the gradient a sparse tensor.
+    """
+    if sparse_grad and _arrays.is_tensor(input):
+        import logitkit._torch.sparse as with_torch
+
+        elements = gather(input.detach(), dim, index)
+        ids = _arrays.accept("gather", "index", index, input, _arrays.as_ids)
+        return with_torch.gather(elements, input, dim, ids)
     return _GATHER.entry()(input, index=index, dim=dim)
 
 
@@ -49,6 +83,36 @@ def index(input: Array, key: ArrayLike) -> Array:
 def masked_select(input: Array, mask: ArrayLike) -> Array:
     """The elements where `mask`, bool or uint8, is set, in row-major order. The two broadcast."""
     return _MASKED_SELECT.entry()(input, mask=mask)
+
+
+def _limit_norms(
+    input: ArrayLike, weight: Field, padding_idx: int | None, max_norm: float, norm_type: float
+) -> None:
+    """Scales down the named rows of `weight` whose norm is above `max_norm`."""
+    op = "embedding"
+    limit, p = (
+        _options.number(op, "max_norm", max_norm),
+        _options.number(op, "norm_type", norm_type),
+    )
+    table = (
+        weight.detach() if _arrays.is_tensor(weight) else _arrays.as_output(op, "weight", weight)
+    )
+    rows = embedding(input, table, padding_idx)
+    if not _arrays.holds_floats(rows):
+        why = f"has the dtype {rows.dtype}, but max_norm needs floats."
+        raise _errors.refusal(_errors.TypeError, op, "weight", str(rows.dtype), why)
+    if 0 in rows.shape:
+        return
+    library = _arrays.library(table)
+    ids = _arrays.accept(op, "input", input, table, _arrays.as_ids)
+    ids = _arrays.cast(ids, library.int64).reshape(-1)
+    # Under deferred checks a bad id has raised nothing yet. It must leave the table as it is.
+    are_good = ((ids >= 0) & (ids < len(table))).all()
+    ids = ids * are_good
+    rows = _arrays.cast(table[ids], library.float64 if rows.itemsize == 8 else library.float32)
+    norms = library.linalg.norm(rows, p, 1, True)
+    scales = library.where((norms > limit) & are_good, limit / (norms + _NORM_EPSILON), 1)
+    table[ids] = _arrays.cast(rows * scales, table.dtype)
 
 
 def _move_key(input: "Tensor", key: "Tensor", **_: object) -> Arguments:

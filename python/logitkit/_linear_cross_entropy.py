@@ -1,8 +1,9 @@
 """The fused head's loss."""
 
+import functools
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, overload
 
-from logitkit import _fakes, _head
+from logitkit import _arrays, _errors, _fakes, _head, _unfused_head
 from logitkit._arrays import Array, ArrayLike, DTypeLike, Field
 from logitkit._kinds import FLAG, LOSS_PARAMETERS
 from logitkit._operator import Operator, Results
@@ -34,7 +35,7 @@ class _Options(TypedDict, total=False):
     linear_bias: "ArrayLike | None"
     weight: "ArrayLike | None"
     logits_dtype: DTypeLike
-    ignore_index: int
+    ignore_index: int | None
     reduction: str
     label_smoothing: float
     logit_scale: float
@@ -43,6 +44,7 @@ class _Options(TypedDict, total=False):
     normalizer: "ArrayLike | None"
     out_dtype: DTypeLike
     workspace_bytes: int | None
+    options: "torch.nn.LinearCrossEntropyOptions | None"
 
 
 @overload
@@ -81,7 +83,7 @@ def linear_cross_entropy(
     weight: "ArrayLike | None" = None,
     logits_dtype: DTypeLike = None,
     return_stats: bool = False,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     logit_scale: float = 1.0,
@@ -90,12 +92,16 @@ def linear_cross_entropy(
     normalizer: "ArrayLike | None" = None,
     out_dtype: DTypeLike = None,
     workspace_bytes: int | None = None,
+    options: "torch.nn.LinearCrossEntropyOptions | None" = None,
 ) -> Array | tuple[Array, TokenStats]:
     """`cross_entropy` of `input @ linear_weight.T + linear_bias`, which never exists in full.
 
     Ignored tokens are dropped before the matmuls. Gradients flow to those of the head's three
     tensors that require one. For a mean or a sum they are computed during this call, so evaluate
     under `torch.no_grad()`.
+
+    Two forms do compute all logits: a target of probabilities, of shape (..., V), and a weight of
+    shape (V, d1, ..., H), whose bias, logits and target have the axes d1, ... at their end.
 
     Args:
         input: Hidden states of shape (..., H).
@@ -108,10 +114,19 @@ def linear_cross_entropy(
         out_dtype: The loss's dtype. By default that of the logits, or float32 under autocast.
         workspace_bytes: The memory to stay within, beside the gradients and their float32 sums. By
             default 128 MiB on the CPU, 256 MiB on Metal and 1 GiB on CUDA.
+        options: PyTorch's. If they accumulate in float32, as they do by default, a half-precision
+            head gets float32 logits. `workspace_bytes` decides the chunks in their place.
 
     The other keywords, and the errors, are those of `cross_entropy`.
     """
-    loss, counted, correct, entropy, *_ = _LINEAR_CROSS_ENTROPY.entry()(
+    if options is not None and _widens_logits(options, input) and logits_dtype is None:
+        logits_dtype = _arrays.library(input).float32
+        if out_dtype is None and not (_arrays.is_tensor(input) and _arrays.is_autocasting(input)):
+            out_dtype = input.dtype
+    is_unfused = _unfused_head.is_needed(input, linear_weight, target)
+    loss, counted, correct, entropy, *_ = (
+        _UNFUSED if is_unfused else _LINEAR_CROSS_ENTROPY.entry()
+    )(
         input,
         linear_weight=linear_weight,
         linear_bias=linear_bias,
@@ -120,7 +135,7 @@ def linear_cross_entropy(
         target=target,
         weight=weight,
         normalizer=normalizer,
-        ignore_index=ignore_index,
+        ignore_index=-100 if ignore_index is None else ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
         logit_scale=logit_scale,
@@ -130,6 +145,17 @@ def linear_cross_entropy(
         return_stats=return_stats,
     )
     return (loss, TokenStats(counted, correct, entropy)) if return_stats else loss
+
+
+def _widens_logits(options: object, input: object) -> bool:
+    """Whether torch.nn.LinearCrossEntropyOptions ask for more precision than `input` has."""
+    if not (hasattr(options, "acc_dtype") and hasattr(options, "acc_policy")):
+        kind = type(options).__name__
+        why = f"is a {kind}, but must be a torch.nn.LinearCrossEntropyOptions."
+        raise _errors.refusal(_errors.TypeError, "linear_cross_entropy", "options", kind, why)
+    dtype = options.acc_dtype
+    is_wide = options.acc_policy == "auto" if dtype is None else dtype.itemsize > 2
+    return bool(is_wide and getattr(input, "itemsize", None) == 2)
 
 
 def _fake(
@@ -152,3 +178,4 @@ def _fake(
 _LINEAR_CROSS_ENTROPY = Operator[Results](
     "linear_cross_entropy", PARAMETERS, RESULTS, _fake, GRADIENTS, autocast_bytes=4
 )
+_UNFUSED = functools.partial(_unfused_head.loss, _LINEAR_CROSS_ENTROPY)

@@ -26,7 +26,14 @@ _Function = TypeVar("_Function", NoResult, OneResult, Results)
 
 
 class Operator(Generic[_Function]):
-    """A public operator. The arguments are those of `Definition`."""
+    """A public operator.
+
+    Args:
+        compose: Computes the forms of a call that the kernel lacks. `general` passes it this
+            operator and the arguments, and it returns None for any other form.
+
+    The other arguments are those of `Definition`.
+    """
 
     def __init__(
         self,
@@ -40,7 +47,9 @@ class Operator(Generic[_Function]):
         autocast_bytes: int = 0,
         op: str | None = None,
         binding: str | None = None,
+        compose: Callable[..., object] | None = None,
     ) -> None:
+        self.compose = compose
         self.definition = Definition(
             name,
             parameters,
@@ -54,6 +63,8 @@ class Operator(Generic[_Function]):
             general=self.general,
         )
         self.native: _Function = cast(_Function, self.definition.call)
+        # `general` with the operator's type, for a call that the kernel has refused.
+        self.fallback: _Function = cast(_Function, self.general)
         _definition.PUBLIC.append(self.definition)
 
     def entry(self) -> _Function:
@@ -65,6 +76,9 @@ class Operator(Generic[_Function]):
 
     def general(self, first: object, /, **others: object) -> object:
         """Takes any call: converts its arguments, and uses torch's dispatcher if it must."""
+        composed = None if self.compose is None else self.compose(self, first, **others)
+        if composed is not None:
+            return composed
         definition = self.definition
         given = {definition.first: first, **others}
         if _arrays.is_tensor(first):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from logitkit import _fakes
+from logitkit import _errors, _fakes, _order
 from logitkit._arrays import Array, Field
 from logitkit._definition import Gradients
 from logitkit._kinds import AXIS, FLOATS, INTEGER
@@ -22,13 +22,25 @@ class ValuesAndIndices(NamedTuple):
     indices: Field
 
 
-def topk(input: Array, k: int, dim: int = -1) -> ValuesAndIndices:
+def topk(
+    input: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> ValuesAndIndices:
     """The `k` largest values along `dim` and their indices, from the largest down. Gradients flow.
 
     NaN ranks above +inf, and equal values go by lowest index. A `k` above the axis's size is a
     ValueError.
+
+    Args:
+        largest: If false, the `k` smallest, from the smallest up.
+        sorted: Has no effect: the results are always sorted.
     """
-    return values_and_indices(*_TOPK.entry()(input, k=k, dim=dim))
+    if not largest:
+        return values_and_indices(*_order.smallest(_TOPK, input, k, dim))
+    try:
+        return values_and_indices(*_TOPK.entry()(input, k=k, dim=dim))
+    except _errors.TypeError:
+        pass  # The kernel refuses integers, which `fallback` serves.
+    return values_and_indices(*_TOPK.fallback(input, k=k, dim=dim))
 
 
 def values_and_indices(values: Field, indices: Field) -> ValuesAndIndices:
@@ -48,4 +60,5 @@ _TOPK = Operator[Results](
     ["values", "indices"],
     _fake,
     TO_CHOSEN_ELEMENTS,
+    compose=_order.of_integers,
 )

@@ -254,14 +254,6 @@ def test_results_and_tables_may_change_before_backward(device, ours, theirs, ids
 
 
 @every_operator
-def test_double_backward_raises(device, ours, theirs, ids):
-    table = torch.randn(4, 3, device=device, requires_grad=True)
-    (grad,) = torch.autograd.grad(ours(table, ids).square().sum(), table, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        grad.sum().backward()
-
-
-@every_operator
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_to_one_graph(device, ours, theirs, ids, dynamic):
     torch.compiler.reset()
@@ -293,21 +285,6 @@ def test_the_module_stands_in_for_torchs(device):
         module(ids).sum().backward()
     assert torch.equal(ours.weight.grad, theirs.weight.grad)
     assert type(lk.nn.Embedding.from_pretrained(theirs.weight)) is lk.nn.Embedding
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("max_norm", 1.0), ("scale_grad_by_freq", True), ("sparse", True)]
-)
-def test_the_module_refuses_what_it_lacks_by_name(name, value):
-    message = f"Embedding: {name} is {value}"
-    with pytest.raises(lk.ValueError, match=message):
-        lk.nn.Embedding(4, 2, **{name: value})
-    with pytest.raises(lk.ValueError, match=message):
-        lk.nn.Embedding.from_pretrained(torch.zeros(4, 2), **{name: value})
-    module = lk.nn.Embedding(4, 2)
-    setattr(module, name, value)
-    with pytest.raises(lk.ValueError, match=message):
-        module(torch.tensor([0]))
 
 
 @pytest.mark.model

@@ -247,13 +247,6 @@ def test_a_weight_may_begin_at_any_byte():
     assert torch.equal(*losses)
 
 
-def test_double_backward_raises(batch):
-    for result in lk.linear_cross_entropy(*batch), lk.linear_token_logprobs(*batch).sum():
-        (grad,) = torch.autograd.grad(result, batch[0], create_graph=True)
-        with pytest.raises(RuntimeError, match="double backward"):
-            grad.sum().backward()
-
-
 def test_float16_waits_for_the_loss_scale(device):
     input = torch.ones(8192, 1, dtype=torch.float16, device=device)
     weight = torch.zeros(4096, 1, dtype=torch.float16, device=device, requires_grad=True)

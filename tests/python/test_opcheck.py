@@ -19,6 +19,7 @@ MORE_CALLS = [
     lambda b: lk.linear_cross_entropy(
         b.hidden, b.head, b.classes, linear_bias=b.head[:, 0], reduction="none"
     ),
+    lambda b: lk.linear_cross_entropy(b.hidden, b.head, b.logits),
     lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.classes, entropy=True),
     lambda b: lk.linear_divergence(b.hidden, b.head, b.hidden, -b.head, reduction="none"),
     lambda b: lk.index(b.logits, b.mask),

@@ -3,6 +3,7 @@
 import pytest
 
 from interface.facts import as_record, breaks, signature
+from interface.python_names import _function
 from interface.records import DESCRIBERS, FOLDER
 from manual import ROOT
 
@@ -13,6 +14,18 @@ def test_everything_that_was_released_is_still_there(name):
     assert record
     broken = breaks(record, DESCRIBERS[name](ROOT))
     assert not broken, "\n".join(broken)
+
+
+def test_a_python_parameter_may_gain_a_default_or_a_position_but_lose_neither():
+    record = as_record(_function("f", lambda a, b, c=1, *, d=2: None))
+    assert breaks(record, _function("f", lambda a, b=0, c=1, d=2: None)) == []
+    for changed in (
+        lambda a, b, c, *, d=2: None,
+        lambda a, b, *, c=1, d=2: None,
+        lambda a, b, c=1, d=3: None,
+        lambda a, b, c=1, d=2, /: None,
+    ):
+        assert breaks(record, _function("f", changed))
 
 
 def test_a_function_may_gain_only_last_parameters_with_defaults():

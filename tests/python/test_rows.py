@@ -81,13 +81,11 @@ def test_one_number_counts_as_a_row(device):
 
 
 @each_differentiable
-def test_results_may_change_in_place_and_double_backward_raises(device, run):
+def test_results_may_change_in_place(device, run):
     x = torch.randn(4, 5, device=device, requires_grad=True)
-    (actual,) = torch.autograd.grad(run(lk, x, 1).mul_(3).square().sum(), x, create_graph=True)
+    (actual,) = torch.autograd.grad(run(lk, x, 1).mul_(3).square().sum(), x)
     (expected,) = torch.autograd.grad((3 * run(torch, x, 1)).square().sum(), x)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-    with pytest.raises(RuntimeError, match="double backward"):
-        actual.sum().backward()
 
 
 def test_indices_may_change_in_place(device):
@@ -120,7 +118,7 @@ def test_a_large_output_is_right(device):
     ("call", "error", "words"),
     [
         (lambda x: lk.argmax(x, 2), lk.ValueError, "argmax: dim is 2"),
-        (lambda x: lk.max(x, None), lk.TypeError, "max: dim is None"),
+        (lambda x: lk.max(x, 1.0), lk.TypeError, "max: dim is 1.0"),
         (lambda x: lk.min(x[:, :0], 1), lk.ValueError, "axis 1 is empty"),
         (lambda x: lk.topk(x, 5), lk.ValueError, "topk: k is 5"),
         (lambda x: lk.topk(x, 1 << 60), lk.ValueError, r"must be in \[0, 4\]"),

@@ -101,7 +101,7 @@ def test_errors_name_the_argument(device):
 
 
 @pytest.mark.parametrize("entropy", [False, True])
-def test_compiles_whole_and_refuses_double_backward(device, entropy):
+def test_compiles_whole(device, entropy):
     logits = torch.randn(3, 40, device=device, requires_grad=True)
     ids = torch.tensor([1, -100, 39], device=device)
 
@@ -110,10 +110,8 @@ def test_compiles_whole_and_refuses_double_backward(device, entropy):
         return (results[0] + 0.1 * results[1] if entropy else results).mul_(2).sum()
 
     compiled = torch.compile(objective, fullgraph=True, backend="aot_eager")
-    (eager,) = torch.autograd.grad(objective(logits), logits, create_graph=True)
+    (eager,) = torch.autograd.grad(objective(logits), logits)
     torch.testing.assert_close(torch.autograd.grad(compiled(logits), logits)[0], eager)
-    with pytest.raises(RuntimeError, match="double backward"):
-        eager.sum().backward()
 
 
 def lists_by_pytorch(logits, ids, support):

@@ -123,15 +123,11 @@ def test_the_normalizer_may_be_a_tensor_on_the_device_or_the_cpu(batch):
 
 def test_what_is_not_differentiated_is_refused(batch):
     logits, target = batch
-    grad = gradient(lk.cross_entropy(logits, target), logits, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward is not supported"):
-        grad.sum().backward()
     with pytest.raises(lk.ValueError, match="weight requires a gradient"):
         lk.cross_entropy(logits, target, torch.ones_like(logits[0], requires_grad=True))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(lk.ValueError, match="forward-mode"):
-        lk.cross_entropy(
-            torch.autograd.forward_ad.make_dual(logits.detach(), grad.detach()), target
-        )
+        dual = torch.autograd.forward_ad.make_dual(logits.detach(), logits.detach())
+        lk.cross_entropy_with_grad(dual, target, out=dual)
 
 
 def test_a_lazily_negated_tensor_is_read_with_its_sign(batch):

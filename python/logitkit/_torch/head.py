@@ -15,7 +15,7 @@ from torch import Tensor
 
 from logitkit import _arrays, _head, _native, _runtime
 from logitkit._definition import Arguments
-from logitkit._torch import forks, tensors
+from logitkit._torch import derivatives, forks, tensors
 from logitkit._torch.operators import Context, DifferentiableOperator, Results, Tensors
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -34,12 +34,11 @@ class HeadOperator(DifferentiableOperator):
         arguments = super().accept(given)
         names = self.gradients.of
         input = cast(Tensor, arguments[names[0]])
-        casts = _arrays.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
-        autocast = torch.get_autocast_dtype(input.device.type) if casts else None
+        autocast = autocast_dtype(input)
         dtype = autocast or input.dtype
         arguments["autocast"] = autocast
         arguments["half_weight_grad"] = _needs_no_weight_sum(input, names[1], dtype, arguments)
-        if casts and arguments.get("out_dtype", dtype) is None:
+        if autocast is not None and arguments.get("out_dtype", dtype) is None:
             arguments["out_dtype"] = torch.float32
         # In float16 most of a gradient rounds to zero unless it waits for the loss scale.
         early = arguments.get("reduction", "none") != "none" and dtype != torch.float16
@@ -63,7 +62,7 @@ class HeadOperator(DifferentiableOperator):
         # Early gradients are scaled in place and given away, so a second backward computes its own.
         sums, context.early_grads = context.early_grads, None
         factor = upstreams[0]
-        if sums is None or torch.is_grad_enabled():
+        if sums is None or derivatives.are_wanted_of_backward():
             with checking_as_forward(context.deferred):
                 sums, factor = super().compute_grads(ctx, saved, upstreams), None
         if context.sum_over_ranks is not None and sums[0] is not None:
@@ -97,6 +96,12 @@ def _needs_no_weight_sum(
 
     # A graph for any number of tokens keeps the sum, so that it needs no guard on that number.
     return statically_known_true(fits)
+
+
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a head with these hidden states, if it casts them."""
+    casts = _arrays.is_autocasting(input) and input.dtype in _AUTOCAST_DTYPES
+    return torch.get_autocast_dtype(input.device.type) if casts else None
 
 
 def autocast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:

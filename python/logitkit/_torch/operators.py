@@ -2,11 +2,11 @@
 
 Plain tensors go past torch's dispatcher, which costs as much as several small calls. The registered
 operator serves torch.compile, torch.func, tracing, tensor subclasses, and tensors that are lazily
-negated, conjugated or zero.
+negated, conjugated or zero. Derivatives other than one backward pass come from derivatives.py.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn, Protocol, TypeAlias, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -15,10 +15,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from logitkit import _errors, _fakes, _kinds, _native
 from logitkit._definition import Arguments, Definition, Gradients
 from logitkit._kinds import Kind
-from logitkit._torch import registration, tensors
-
-Tensors: TypeAlias = Sequence[Tensor | None]
-Results: TypeAlias = Tensor | Tensors
+from logitkit._torch import derivatives, registration, tensors
+from logitkit._torch.derivatives import Results as Results
+from logitkit._torch.derivatives import Tensors as Tensors
 
 _SHAPE = Kind("any", _kinds.unchanged)
 
@@ -65,7 +64,7 @@ class TorchOperator:
 
     def run_registered(self, registered: Callable[..., object], arguments: Arguments) -> object:
         # The results have no gradient, whatever the arguments require.
-        return registered(*[x.detach() if isinstance(x, Tensor) else x for x in arguments.values()])
+        return registered(*derivatives.detached(arguments.values()))
 
 
 class DifferentiableOperator(TorchOperator):
@@ -84,29 +83,42 @@ class DifferentiableOperator(TorchOperator):
         self._saved_results = [definition.results.index(x) for x in gradients.saved_results]
         self._num_outputs = 1 + len(gradients.more_results)
 
-        self.registered = self._registered_backward = None
+        self.registered = self._registered_backward = self._formula = None
         if definition.fake is not None:
+            self._formula = derivatives.Formula(definition, gradients)
             self.registered = registration.register(
                 definition, self._setup_context, self._differentiate
             )
-            self._registered_backward = registration.register(
-                self.backward, lambda *_: None, self._refuse_double_backward
-            )
+            self._registered_backward = registration.register(self.backward)
         self._apply = self._make_function().apply
         if self.records_natively:
             _native.set_recorder(definition.call, self._record)
 
     def accept(self, given: Arguments) -> Arguments:
         arguments = super().accept(given)
+        op = self.definition.op
+        if self._formula is None:
+            for name in self.definition.arrays:
+                tensors.refuse_tangent(op, name, arguments[name])
         if torch.is_grad_enabled():
             for name, kind in self.definition.arrays.items():
                 if tensors.requires_grad(arguments[name]):
-                    if kind.is_constant:
-                        op = self.definition.op
+                    if kind.is_constant and not (name == "weight" and _learns_weight(arguments)):
                         why = "requires a gradient, which is not computed. Detach it."
                         raise _errors.refusal(_errors.ValueError, op, name, None, why)
-                    arguments["is_recorded"] = True
+                    arguments["is_recorded"] = not self._needs_formula(arguments)
         return arguments
+
+    def dispatch(self, arguments: Arguments) -> object:
+        if self._formula is None or not self._needs_formula(arguments):
+            return super().dispatch(arguments)
+        values = derivatives.detached(arguments.values())
+        results = super().dispatch(dict(zip(arguments, values, strict=True)))
+        return self._formula.attach_to_results(arguments, cast(Results, results))
+
+    def _needs_formula(self, arguments: Arguments) -> bool:
+        is_wanted = derivatives.are_transformed() or _learns_weight(arguments)
+        return is_wanted and self._formula is not None
 
     def run(self, arguments: Arguments) -> object:
         inputs = tuple(arguments.values())
@@ -180,16 +192,27 @@ class DifferentiableOperator(TorchOperator):
         return *grads, *[None] * (len(self.definition.parameters) - len(grads))
 
     def _dispatch_backward(self, *values: object) -> object:
-        if self._registered_backward is not None:
-            return registration.without_absent(self._registered_backward(*values))
-        if torch.is_grad_enabled():  # Within backward, that means create_graph=True.
-            self._refuse_double_backward()
-        return self.backward.run(
-            *[tensors.aligned(x.resolve_neg()) if isinstance(x, Tensor) else x for x in values]
-        )
+        is_differentiated = derivatives.are_wanted_of_backward()
+        if self._formula is None or self._registered_backward is None:
+            if torch.is_grad_enabled():
+                raise RuntimeError(f"{self.definition.op}: double backward is not supported.")
+            return self.backward.run(
+                *[tensors.aligned(x.resolve_neg()) if isinstance(x, Tensor) else x for x in values]
+            )
+        constants = derivatives.detached(values) if is_differentiated else values
+        grads = registration.without_absent(self._registered_backward(*constants))
+        if not is_differentiated:
+            return grads
+        arguments = dict(zip(self.backward.parameters, values, strict=True))
+        return self._formula.attach_to_grads(arguments, cast(Results, grads))
 
-    def _refuse_double_backward(self, *_: object) -> NoReturn:
-        raise RuntimeError(f"{self.definition.op}: double backward is not supported.")
+
+def _learns_weight(arguments: Arguments) -> bool:
+    """As in PyTorch, class weights get a gradient if the target holds probabilities."""
+    target = arguments.get("target")
+    if not (isinstance(target, Tensor) and target.is_floating_point()) or "ranks" in arguments:
+        return False
+    return torch.is_grad_enabled() and tensors.requires_grad(arguments["weight"])
 
 
 def _backward_definition(

@@ -1,7 +1,9 @@
 """Registers a Definition with torch's dispatcher, as the custom operator logitkit::<name>."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,12 +105,36 @@ def _register(
         tags=[torch.Tag.cudagraph_unsafe] if has_changing_floats else [],
     )
     operator.register_fake(fake)
+    operator.register_vmap(functools.partial(_for_each_example, operator))
     if differentiate is not None:
         operator.register_autograd(differentiate, setup_context=setup_context)
     if not definition.results:  # A compiler would otherwise remove the call.
         operator.register_effect(EffectType.ORDERED)
     _keep_registered_at_exit(operator)
     return operator
+
+
+def _for_each_example(
+    operator: Callable[..., Any], batch: Any, axes: Sequence[object], *values: Any
+) -> tuple[object, object]:
+    """The rule for vmap: a call for each example, so that each has its own reduction and errors."""
+
+    def example(value: Tensor, axis: int, i: int) -> Tensor:
+        if batch.batch_size == 0:  # One example of zeros tells the shapes of the results.
+            return value.new_zeros(value.shape[:axis] + value.shape[axis + 1 :])
+        return value.select(axis, i)
+
+    def stacked(parts: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(parts))[: batch.batch_size]
+
+    pairs = list(zip(values, axes, strict=True))
+    calls = [
+        operator(*[example(x, axis, i) if isinstance(axis, int) else x for x, axis in pairs])
+        for i in range(max(batch.batch_size, 1))
+    ]
+    if isinstance(calls[0], tuple):
+        return tuple(map(stacked, zip(*calls, strict=True))), 0
+    return (None, None) if calls[0] is None else (stacked(calls), 0)
 
 
 def _schema_type(kind: Kind, has_changing_floats: bool) -> str:

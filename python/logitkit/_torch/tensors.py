@@ -52,10 +52,14 @@ def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
         raise _errors.refusal(_errors.TypeError, op, name, kind, f"is {kind}, but must be dense.")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    return tensor
+
+
+def refuse_tangent(op: str, name: str, value: object) -> None:
+    is_possible = forward_ad._current_level >= 0 and isinstance(value, Tensor)
+    if is_possible and forward_ad.unpack_dual(value).tangent is not None:
         why = "has a tangent, but forward-mode differentiation is not supported."
         raise _errors.refusal(_errors.ValueError, op, name, None, why)
-    return tensor
 
 
 def as_tensor(
@@ -92,6 +96,7 @@ def as_output(op: str, name: str, value: object) -> Tensor:
         kind = type(value).__name__
         why = f"is a {kind}, but must be a tensor, as the input is."
         raise _errors.refusal(_errors.TypeError, op, name, kind, why)
+    refuse_tangent(op, name, value)
     return dense(op, name, value)
 
 

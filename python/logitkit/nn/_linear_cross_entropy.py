@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,18 +14,22 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     """
 
     weight: Tensor | None
+    # For a module that was pickled without them.
+    out_features: tuple[int, ...] = ()
+    options: "torch.nn.LinearCrossEntropyOptions | None" = None
 
     def __init__(
         self,
         in_features: int,
         num_classes: int,
         *,
+        out_features: tuple[int, ...] = (),
         bias: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         reduction: str = "mean",
         weight: Tensor | None = None,
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         label_smoothing: float = 0.0,
         logit_scale: float = 1.0,
         softcap: float | None = None,
@@ -31,9 +37,13 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         logits_dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
         workspace_bytes: int | None = None,
+        options: "torch.nn.LinearCrossEntropyOptions | None" = None,
     ) -> None:
         super().__init__()
-        self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
+        rows = num_classes * math.prod(out_features)
+        self.linear = torch.nn.Linear(in_features, rows, bias, device, dtype)
+        self.out_features = tuple(out_features)
+        self.options = options
         self.register_buffer("weight", weight)
         self.reduction = reduction
         self.ignore_index = ignore_index
@@ -54,11 +64,16 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         return_stats: bool = False,
     ) -> Tensor | tuple[Tensor, TokenStats]:
         """`normalizer` changes from step to step, so it is given with the batch."""
+        weight: Tensor = self.linear.weight
+        bias: Tensor | None = self.linear.bias
+        if self.out_features:
+            weight = weight.unflatten(0, (-1, *self.out_features))
+            bias = None if bias is None else bias.unflatten(0, (-1, *self.out_features))
         return linear_cross_entropy(
             input,
-            self.linear.weight,
+            weight,
             target,
-            linear_bias=self.linear.bias,
+            linear_bias=bias,
             weight=self.weight,
             logits_dtype=self.logits_dtype,
             return_stats=return_stats,
@@ -71,4 +86,5 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             normalizer=normalizer,
             out_dtype=self.out_dtype,
             workspace_bytes=self.workspace_bytes,
+            options=self.options,
         )

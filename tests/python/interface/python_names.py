@@ -34,12 +34,24 @@ def _function(name, function):
         has_default = one.default is not Parameter.empty
         if one.kind is Parameter.VAR_KEYWORD:
             keywords.append(Fact(f"{name}(**)", "any keyword"))
-        elif one.kind is Parameter.KEYWORD_ONLY and has_default:
+            continue
+        # One that may also be passed by position still serves those who pass it by name.
+        if has_default and one.kind is not Parameter.POSITIONAL_ONLY:
             keywords.append(Fact(f"{name}({one.name}=)", repr(one.default)))
-        else:
+        if not (has_default and one.kind is Parameter.KEYWORD_ONLY):
             listed.append(_spelled(one) + " by name" * (one.kind is Parameter.KEYWORD_ONLY))
             optional = optional + 1 if has_default else 0
-    return [signature(name, listed, optional), *keywords]
+    return [_with_later_defaults(name, listed, optional), *keywords]
+
+
+def _with_later_defaults(name, listed, optional):
+    """A parameter that was required may have gained a default."""
+    texts = []
+    for required in range(len(listed) - optional, len(listed) + 1):
+        spelled = [one.partition("=")[0] for one in listed[:required]] + listed[required:]
+        fact = signature(name, spelled, len(listed) - required)
+        texts += [fact.text, *fact.earlier_texts]
+    return Fact(name, texts[0], tuple(texts[1:]))
 
 
 def _class(name, cls):
