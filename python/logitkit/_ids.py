@@ -46,7 +46,7 @@ def embedding(
         rows = embedding(input, weight.detach(), padding_idx)
         ids = _arrays.accept("embedding", "input", input, weight, _arrays.as_ids)
         flags = bool(scale_grad_by_freq), bool(sparse)
-        return with_torch.embedding(rows, ids, weight, padding_idx, *flags)
+        return with_torch.embedding(rows, ids, weight, padding_idx, *flags)  # type: ignore[return-value]
     return _EMBEDDING.entry()(weight, input=input, padding_idx=padding_idx)
 
 
@@ -65,7 +65,7 @@ def gather(input: Array, dim: int, index: ArrayLike, *, sparse_grad: bool = Fals
 
         elements = gather(input.detach(), dim, index)
         ids = _arrays.accept("gather", "index", index, input, _arrays.as_ids)
-        return with_torch.gather(elements, input, dim, ids)
+        return with_torch.gather(elements, input, dim, ids)  # type: ignore[return-value]
     return _GATHER.entry()(input, index=index, dim=dim)
 
 
@@ -94,7 +94,7 @@ def _limit_norms(
         _options.number(op, "max_norm", max_norm),
         _options.number(op, "norm_type", norm_type),
     )
-    table = (
+    table: Field = (
         weight.detach() if _arrays.is_tensor(weight) else _arrays.as_output(op, "weight", weight)
     )
     rows = embedding(input, table, padding_idx)

@@ -1,6 +1,5 @@
 """The fused head's loss."""
 
-import functools
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, overload
 
 from logitkit import _arrays, _errors, _fakes, _head, _unfused_head
@@ -123,26 +122,29 @@ def linear_cross_entropy(
         logits_dtype = _arrays.library(input).float32
         if out_dtype is None and not (_arrays.is_tensor(input) and _arrays.is_autocasting(input)):
             out_dtype = input.dtype
-    is_unfused = _unfused_head.is_needed(input, linear_weight, target)
-    loss, counted, correct, entropy, *_ = (
-        _UNFUSED if is_unfused else _LINEAR_CROSS_ENTROPY.entry()
-    )(
-        input,
-        linear_weight=linear_weight,
-        linear_bias=linear_bias,
-        logits_dtype=logits_dtype,
-        workspace_bytes=workspace_bytes,
-        target=target,
-        weight=weight,
-        normalizer=normalizer,
-        ignore_index=-100 if ignore_index is None else ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        z_loss=z_loss,
-        out_dtype=out_dtype,
-        return_stats=return_stats,
+    arguments = {
+        "linear_weight": linear_weight,
+        "linear_bias": linear_bias,
+        "logits_dtype": logits_dtype,
+        "workspace_bytes": workspace_bytes,
+        "target": target,
+        "weight": weight,
+        "normalizer": normalizer,
+        "ignore_index": -100 if ignore_index is None else ignore_index,
+        "reduction": reduction,
+        "label_smoothing": label_smoothing,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "z_loss": z_loss,
+        "out_dtype": out_dtype,
+        "return_stats": return_stats,
+    }
+    try:
+        results = _LINEAR_CROSS_ENTROPY.entry()(input, **arguments)
+    except (_errors.TypeError, _errors.ValueError):
+        results = ()  # The kernel refuses the unfused forms, which `fallback` serves.
+    loss, counted, correct, entropy, *_ = results or _LINEAR_CROSS_ENTROPY.fallback(
+        input, **arguments
     )
     return (loss, TokenStats(counted, correct, entropy)) if return_stats else loss
 
@@ -176,6 +178,11 @@ def _fake(
 
 
 _LINEAR_CROSS_ENTROPY = Operator[Results](
-    "linear_cross_entropy", PARAMETERS, RESULTS, _fake, GRADIENTS, autocast_bytes=4
+    "linear_cross_entropy",
+    PARAMETERS,
+    RESULTS,
+    _fake,
+    GRADIENTS,
+    autocast_bytes=4,
+    compose=_unfused_head.compose,
 )
-_UNFUSED = functools.partial(_unfused_head.loss, _LINEAR_CROSS_ENTROPY)

@@ -30,7 +30,7 @@ class Operator(Generic[_Function]):
 
     Args:
         compose: Computes the forms of a call that the kernel lacks. `general` passes it this
-            operator and the arguments, and it returns None for any other form.
+            operator, the first argument and a dict of the others. It returns None for other forms.
 
     The other arguments are those of `Definition`.
     """
@@ -64,7 +64,7 @@ class Operator(Generic[_Function]):
         )
         self.native: _Function = cast(_Function, self.definition.call)
         # `general` with the operator's type, for a call that the kernel has refused.
-        self.fallback: _Function = cast(_Function, self.general)
+        self.fallback: _Function = self.general  # type: ignore[assignment, unused-ignore]
         _definition.PUBLIC.append(self.definition)
 
     def entry(self) -> _Function:
@@ -76,7 +76,7 @@ class Operator(Generic[_Function]):
 
     def general(self, first: object, /, **others: object) -> object:
         """Takes any call: converts its arguments, and uses torch's dispatcher if it must."""
-        composed = None if self.compose is None else self.compose(self, first, **others)
+        composed = None if self.compose is None else self.compose(self, first, others)
         if composed is not None:
             return composed
         definition = self.definition

@@ -60,10 +60,9 @@ def _in_dtype(operator: Operator[OneResult], input: Array, dim: int, dtype: obje
     return result
 
 
-def _compose_logsumexp(
-    operator: Operator[OneResult], input: Field, dim: object, keepdim: bool
-) -> Field:
+def _compose_logsumexp(operator: Operator[OneResult], input: Field, settings: Arguments) -> Field:
     """Casts integers, and merges several axes into one."""
+    dim, keepdim = settings["dim"], settings["keepdim"]
     if _arrays.holds_integers(input):
         input = _arrays.accept("logsumexp", "input", input)
         dtype = _arrays.library(input).get_default_dtype() if _arrays.is_tensor(input) else float

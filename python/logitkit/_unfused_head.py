@@ -12,22 +12,26 @@ import numpy as np
 from logitkit import _arrays, _errors
 from logitkit._arrays import DTypeLike, Field
 from logitkit._cross_entropy import define_loss
+from logitkit._definition import Arguments
 from logitkit._operator import Operator, Results
 
 _OP = "linear_cross_entropy"
 _LOSS = define_loss("cross_entropy_of_head", "input", op=_OP)
 
 
-def is_needed(input: object, linear_weight: object, target: object) -> bool:
-    if _rank(linear_weight) > 2:
-        return True
-    # Floats in the shape of the tokens were meant as classes, and the kernel says so.
-    if _rank(target) != _rank(input):
-        return False
-    return _arrays.holds_floats(_arrays.accept(_OP, "target", target, input, _arrays.as_ids))
+def compose(fused: Operator[Results], input: object, arguments: Arguments) -> object:
+    """The loss and no statistics, or None if the kernel of `fused` can take these arguments."""
+    if _rank(arguments["linear_weight"]) <= 2:
+        # Floats in the shape of the tokens were meant as classes, and the kernel says so.
+        if _rank(arguments["target"]) != _rank(input):
+            return None
+        target = _arrays.accept(_OP, "target", arguments["target"], input, _arrays.as_ids)
+        if not _arrays.holds_floats(target):
+            return None
+    return _loss(fused, input, **arguments), None, None, None  # type: ignore[arg-type]
 
 
-def loss(
+def _loss(
     fused: Operator[Results],
     input: Field,
     linear_weight: Field,
@@ -37,8 +41,7 @@ def loss(
     target: Field,
     return_stats: bool,
     **options: Any,
-) -> tuple[Field, ...]:
-    """Takes the arguments of `fused`, and returns as many results as a caller reads."""
+) -> Field:
     if return_stats:
         why = "is set, but needs classes as the target and a linear_weight of two axes."
         raise _errors.refusal(_errors.ValueError, _OP, "return_stats", return_stats, why)
@@ -59,6 +62,7 @@ def loss(
         logits_dtype=logits_dtype,
         workspace_bytes=workspace_bytes,
         target=_arrays.cast(target.reshape(-1)[:0], _arrays.library(input).int64),
+        return_stats=False,
         **{**options, "weight": None, "normalizer": None},
     )
     if _arrays.is_tensor(input):
@@ -76,7 +80,7 @@ def loss(
     result, _ = _LOSS.entry()(
         logits.reshape((*tokens, *outputs)), target=target, dim=len(tokens), **options
     )
-    return result, None, None, None
+    return result
 
 
 def _rank(value: object, most: int = 64) -> int:

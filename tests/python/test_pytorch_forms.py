@@ -1,4 +1,4 @@
-"""The rarer forms of PyTorch's signatures, where its samples do not reach: arrays, edges, errors."""
+"""The rarer forms of PyTorch's signatures, beyond its own samples: arrays, edges, errors."""
 
 import math
 import re

@@ -1,9 +1,9 @@
 """torch.func, forward mode, double backward and torch.export, for every differentiable operator."""
 
-import io
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
 
 import logitkit as lk
+from child_process import run_python
 from logitkit._definition import PUBLIC
 from operator_calls import parts
 
@@ -50,7 +51,8 @@ def divergence(x, **keywords):
     return lk.divergence(x, TABLE[:ROWS], mask=KEPT, temperature=1.5, **keywords)
 
 
-class Case(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Case:
     call: Callable[[torch.Tensor], Any]  # Takes a tensor of shape (ROWS, WIDTH).
     skips_row: bool = False  # Whether row 1 is not read.
 
@@ -356,12 +358,14 @@ class TinyModel(torch.nn.Module):
         return self.loss(self.table(ids), ids)
 
 
-def test_a_saved_program_takes_any_number_of_tokens_and_checks_their_ids():
-    model, file = TinyModel(), io.BytesIO()
+def test_a_saved_program_takes_any_number_of_tokens_and_checks_their_ids(tmp_path):
+    model, file = TinyModel(), tmp_path / "model.pt2"
     shapes = {"ids": {0: torch.export.Dim("tokens")}}
     torch.export.save(torch.export.export(model, (torch.arange(3),), dynamic_shapes=shapes), file)
-    file.seek(0)
     loaded = torch.export.load(file).module()
     assert_close(loaded(torch.arange(7)), model(torch.arange(7)))
     with pytest.raises(lk.IndexError, match=r"embedding: input\[7\] is 7"):
         loaded(torch.arange(8))
+    load = f"import torch, logitkit.nn; torch.export.load({str(file)!r}).module()(torch.arange(5))"
+    done = run_python(load)
+    assert done.returncode == 0, done.stderr

@@ -82,7 +82,7 @@ class Formula:
 
 
 def _as_tuple(results: Results) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)  # type: ignore[return-value]
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _vjp(
@@ -90,7 +90,7 @@ def _vjp(
 ) -> Sequence[Tensor]:
     # torch.func refuses hooks on saved tensors, and autograd cannot see through a transform.
     if torch._C._are_functorch_transforms_active():
-        return torch.func.vjp(function, *primals)[1](upstreams)  # type: ignore[no-any-return]
+        return tuple(torch.func.vjp(function, *primals)[1](upstreams))
     records = torch.is_grad_enabled()
     with torch.enable_grad():
         # With views, a tensor that is passed twice gets a gradient for each place.

@@ -60,6 +60,10 @@ def _real(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
 
 
+def _with_an_axis(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() else tensor.unsqueeze(0)
+
+
 def _one_hot(ids: Tensor, rows: Tensor) -> Tensor:
     return ids == torch.arange(rows.shape[-1], device=rows.device)
 
@@ -272,11 +276,11 @@ def softmax(input: Tensor, dim: int, **_: object) -> Tensor:
 
 
 def log_softmax(input: Tensor, dim: int, **_: object) -> Tensor:
-    return _rows(torch.atleast_1d(input).movedim(dim, -1)).logprobs().movedim(-1, dim)
+    return _rows(_with_an_axis(input).movedim(dim, -1)).logprobs().movedim(-1, dim)
 
 
 def logsumexp(input: Tensor, dim: int, **_: object) -> Tensor:
-    x = torch.atleast_1d(_real(input))
+    x = _with_an_axis(_real(input))
     if x.shape[dim] == 0:
         return x.sum(dim)
     # torch's gradient subtracts the rounded result, which loses digits if the logits are large.
@@ -297,16 +301,16 @@ def embedding(weight: Tensor, input: Tensor, padding_idx: int | None, **_: objec
 
 
 def index_select(input: Tensor, index: Tensor, dim: int, **_: object) -> Tensor:
-    table = torch.atleast_1d(_real(input)).movedim(dim, -1)
+    table = _with_an_axis(_real(input)).movedim(dim, -1)
     ids, is_inside = in_range(index.flatten(), table.shape[-1])
     return torch.where(is_inside, table.index_select(-1, ids), 0).movedim(-1, dim)
 
 
 def gather(input: Tensor, index: Tensor, dim: int, **_: object) -> Tensor:
-    table = torch.atleast_1d(_real(input))
+    table = _with_an_axis(_real(input))
     if index.numel() == 0:  # It may then have any shape.
         return table.flatten()[:0]
-    ids, is_inside = in_range(torch.atleast_1d(index), table.shape[dim])
+    ids, is_inside = in_range(_with_an_axis(index), table.shape[dim])
     return torch.where(is_inside, table.gather(dim, ids), 0)
 
 
@@ -320,4 +324,4 @@ def index(input: Tensor, key: Tensor, **_: object) -> Tensor:
 def masked_select(input: Tensor, mask: Tensor, **_: object) -> Tensor:
     # vmap has no rule for the backward of torch.masked_select.
     elements, selected = torch.broadcast_tensors(_real(input), mask != 0)
-    return elements.flatten()[selected.flatten()]
+    return index(elements.flatten(), selected.flatten())

@@ -103,22 +103,33 @@ class DifferentiableOperator(TorchOperator):
         if torch.is_grad_enabled():
             for name, kind in self.definition.arrays.items():
                 if tensors.requires_grad(arguments[name]):
-                    if kind.is_constant and not (name == "weight" and _learns_weight(arguments)):
+                    if kind.is_constant and not (
+                        name == "weight" and self._learns_weight(arguments)
+                    ):
                         why = "requires a gradient, which is not computed. Detach it."
                         raise _errors.refusal(_errors.ValueError, op, name, None, why)
-                    arguments["is_recorded"] = not self._needs_formula(arguments)
+                    arguments["is_recorded"] = True
         return arguments
 
     def dispatch(self, arguments: Arguments) -> object:
-        if self._formula is None or not self._needs_formula(arguments):
+        is_wanted = derivatives.are_transformed() or self._learns_weight(arguments)
+        if self._formula is None or not is_wanted:
             return super().dispatch(arguments)
-        values = derivatives.detached(arguments.values())
-        results = super().dispatch(dict(zip(arguments, values, strict=True)))
+        constants = dict(zip(arguments, derivatives.detached(arguments.values()), strict=True))
+        # No gradient is wanted of the kernel.
+        for name in arguments:
+            if name == "is_recorded" or name.endswith("_grad_is_early"):
+                constants[name] = False
+        results = super().dispatch(constants)
         return self._formula.attach_to_results(arguments, cast(Results, results))
 
-    def _needs_formula(self, arguments: Arguments) -> bool:
-        is_wanted = derivatives.are_transformed() or _learns_weight(arguments)
-        return is_wanted and self._formula is not None
+    def _learns_weight(self, arguments: Arguments) -> bool:
+        """As in PyTorch, class weights get a gradient if the target holds probabilities."""
+        weight, target = arguments.get("weight"), arguments.get("target")
+        if weight is None or self._formula is None or not torch.is_grad_enabled():
+            return False
+        is_soft = isinstance(target, Tensor) and target.is_floating_point()
+        return is_soft and tensors.requires_grad(weight)
 
     def run(self, arguments: Arguments) -> object:
         inputs = tuple(arguments.values())
@@ -205,14 +216,6 @@ class DifferentiableOperator(TorchOperator):
             return grads
         arguments = dict(zip(self.backward.parameters, values, strict=True))
         return self._formula.attach_to_grads(arguments, cast(Results, grads))
-
-
-def _learns_weight(arguments: Arguments) -> bool:
-    """As in PyTorch, class weights get a gradient if the target holds probabilities."""
-    target = arguments.get("target")
-    if not (isinstance(target, Tensor) and target.is_floating_point()) or "ranks" in arguments:
-        return False
-    return torch.is_grad_enabled() and tensors.requires_grad(arguments["weight"])
 
 
 def _backward_definition(
