@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
-from logitkit import _arrays, _errors, _fakes, _order
+from logitkit import _arrays, _errors, _fakes, _operands, _order
 from logitkit._arrays import Array, ArrayLike, Field
 from logitkit._kinds import AXIS, FLAG, FLOATS, optional
 from logitkit._operator import OneResult, Operator, Results
@@ -104,11 +104,11 @@ def _extreme(
         return _order.elementwise(op, input, other)
     if dim is not None:
         return values_and_indices(*operator.fallback(input, dim=dim, keepdim=keepdim))
-    array = _arrays.accept(op, "input", input)
+    array = _operands.accept(op, "input", input)
     if 0 in array.shape:
         why = f"has shape {tuple(array.shape)}, so it is empty and has no element to pick."
         raise _errors.refusal(_errors.ValueError, op, "input", str(tuple(array.shape)), why)
-    if _arrays.holds_floats(array) and not isinstance(array, np.ndarray):
+    if _operands.holds_floats(array) and not isinstance(array, np.ndarray):
         value = array.max() if op == "max" else array.min()  # It shares the gradient among ties.
     else:
         value, _ = operator.fallback(array.reshape(-1), dim=0, keepdim=False)
@@ -121,7 +121,7 @@ def _is_second_array(input: Field, dim: Field) -> bool:
     if not (_arrays.is_tensor(dim) or isinstance(dim, np.ndarray)):
         return False
     is_one_number = dim.numel() == 1 if _arrays.is_tensor(dim) else dim.ndim == 0
-    return _arrays.holds_integers(input) or not (is_one_number and _arrays.holds_integers(dim))
+    return _operands.holds_integers(input) or not (is_one_number and _operands.holds_integers(dim))
 
 
 def _fake_search(input: "Tensor", dim: int | None, keepdim: bool) -> "Tensor":

@@ -1,7 +1,6 @@
 """Accepts NumPy arrays, and whatever NumPy makes an array of. Nothing here imports torch."""
 
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
@@ -34,30 +33,6 @@ def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
 def is_autocasting(tensor: "torch.Tensor") -> bool:
     kind = "cuda" if tensor.is_cuda else "mps" if tensor.is_mps else "cpu"
     return bool(sys.modules["torch"].is_autocast_enabled(kind))
-
-
-def library(array: Field) -> Any:
-    """torch or NumPy, for the functions that both have."""
-    return sys.modules["torch"] if is_tensor(array) else np
-
-
-def holds_floats(array: Field) -> bool:
-    return str(array.dtype).removeprefix("torch.") in FLOAT_NAMES
-
-
-def holds_integers(value: object) -> bool:
-    """Whether `value` is an array or a tensor of integers or bools."""
-    if is_tensor(value):
-        return not (value.is_floating_point() or value.is_complex())
-    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biu"
-
-
-def cast(array: Field, dtype: Any) -> Field:
-    return array.to(dtype) if is_tensor(array) else np.asarray(array, dtype)
-
-
-def detached(value: Field) -> Field:
-    return value.detach() if is_tensor(value) else value
 
 
 def as_array(op: str, name: str, value: object) -> NumpyArray:
@@ -117,24 +92,6 @@ def float_dtype(op: str, name: str, value: object) -> "np.dtype[np.generic]":
         pass
     why = f"is {value}, but must be NumPy's float32, float16, bfloat16 or float64."
     raise _errors.refusal(_errors.TypeError, op, name, str(value), why)
-
-
-def accept(
-    op: str,
-    name: str,
-    value: object,
-    like: object = None,
-    convert: Callable[[str, str, object], object] = as_floats,
-) -> Field:
-    """`value` as a tensor if `like`, by default itself, is one, and otherwise as a NumPy array."""
-    like = value if like is None else like
-    if not is_tensor(like):
-        return convert(op, name, value)
-    import logitkit._torch.tensors as tensors
-
-    if is_tensor(value):
-        return tensors.dense(op, name, value)
-    return tensors.as_tensor(op, name, value, like, convert)
 
 
 def _convert(op: str, name: str, value: object) -> NumpyArray:

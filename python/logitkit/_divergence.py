@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-from logitkit import _arrays, _fakes, _head
+from logitkit import _fakes, _head, _operands
 from logitkit._arrays import Array, ArrayLike, DTypeLike
 from logitkit._definition import Gradients
 from logitkit._kinds import FLAG, FLOATS, INTEGER, LOSS_PARAMETERS, MASK, NUMBER, optional
@@ -159,7 +159,7 @@ def linear_divergence(
 
 
 def _detached(op: str, name: str, value: object) -> object:
-    return _arrays.detached(value)
+    return _operands.detached(value)
 
 
 def _fake(student: "Tensor", reduction: object, **_: object) -> "Tensor":

@@ -7,7 +7,7 @@ table's kind and dtype. A bad id raises IndexError, which names the first in row
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from logitkit import _arrays, _errors, _fakes, _options
+from logitkit import _arrays, _errors, _fakes, _operands, _options
 from logitkit._arrays import Array, ArrayLike, Field
 from logitkit._definition import Arguments, Gradients
 from logitkit._kinds import ARRAY, IDS, INT32, INTEGER, MASK, Kind, optional
@@ -44,7 +44,7 @@ def embedding(
         import logitkit._torch.sparse as with_torch
 
         rows = embedding(input, weight.detach(), padding_idx)
-        ids = _arrays.accept("embedding", "input", input, weight, _arrays.as_ids)
+        ids = _operands.accept("embedding", "input", input, weight, _arrays.as_ids)
         flags = bool(scale_grad_by_freq), bool(sparse)
         return with_torch.embedding(rows, ids, weight, padding_idx, *flags)  # type: ignore[return-value]
     return _EMBEDDING.entry()(weight, input=input, padding_idx=padding_idx)
@@ -64,7 +64,7 @@ def gather(input: Array, dim: int, index: ArrayLike, *, sparse_grad: bool = Fals
         import logitkit._torch.sparse as with_torch
 
         elements = gather(input.detach(), dim, index)
-        ids = _arrays.accept("gather", "index", index, input, _arrays.as_ids)
+        ids = _operands.accept("gather", "index", index, input, _arrays.as_ids)
         return with_torch.gather(elements, input, dim, ids)  # type: ignore[return-value]
     return _GATHER.entry()(input, index=index, dim=dim)
 
@@ -98,21 +98,21 @@ def _limit_norms(
         weight.detach() if _arrays.is_tensor(weight) else _arrays.as_output(op, "weight", weight)
     )
     rows = embedding(input, table, padding_idx)
-    if not _arrays.holds_floats(rows):
+    if not _operands.holds_floats(rows):
         why = f"has the dtype {rows.dtype}, but max_norm needs floats."
         raise _errors.refusal(_errors.TypeError, op, "weight", str(rows.dtype), why)
     if 0 in rows.shape:
         return
-    library = _arrays.library(table)
-    ids = _arrays.accept(op, "input", input, table, _arrays.as_ids)
-    ids = _arrays.cast(ids, library.int64).reshape(-1)
+    library = _operands.library(table)
+    ids = _operands.accept(op, "input", input, table, _arrays.as_ids)
+    ids = _operands.cast(ids, library.int64).reshape(-1)
     # Under deferred checks a bad id has raised nothing yet. It must leave the table as it is.
     are_good = ((ids >= 0) & (ids < len(table))).all()
     ids = ids * are_good
-    rows = _arrays.cast(table[ids], library.float64 if rows.itemsize == 8 else library.float32)
+    rows = _operands.cast(table[ids], library.float64 if rows.itemsize == 8 else library.float32)
     norms = library.linalg.norm(rows, p, 1, True)
     scales = library.where((norms > limit) & are_good, limit / (norms + _NORM_EPSILON), 1)
-    table[ids] = _arrays.cast(rows * scales, table.dtype)
+    table[ids] = _operands.cast(rows * scales, table.dtype)
 
 
 def _move_key(input: "Tensor", key: "Tensor", **_: object) -> Arguments:

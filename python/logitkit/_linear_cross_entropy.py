@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, overload
 
-from logitkit import _arrays, _errors, _fakes, _head, _unfused_head
+from logitkit import _arrays, _errors, _fakes, _head, _operands, _unfused_head
 from logitkit._arrays import Array, ArrayLike, DTypeLike, Field
 from logitkit._kinds import FLAG, LOSS_PARAMETERS
 from logitkit._operator import Operator, Results
@@ -119,7 +119,7 @@ def linear_cross_entropy(
     The other keywords, and the errors, are those of `cross_entropy`.
     """
     if options is not None and _widens_logits(options, input) and logits_dtype is None:
-        logits_dtype = _arrays.library(input).float32
+        logits_dtype = _operands.library(input).float32
         if out_dtype is None and not (_arrays.is_tensor(input) and _arrays.is_autocasting(input)):
             out_dtype = input.dtype
     arguments = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from logitkit import _arrays, _errors, _fakes
+from logitkit import _arrays, _errors, _fakes, _operands
 from logitkit._arrays import Array, DTypeLike, Field
 from logitkit._definition import Arguments, Gradients
 from logitkit._kinds import AXIS, FLAG, FLOATS, Kind
@@ -46,33 +46,33 @@ def logsumexp(input: Array, dim: int | Sequence[int] = -1, keepdim: bool = False
 
 def _in_dtype(operator: Operator[OneResult], input: Array, dim: int, dtype: object) -> Array:
     op = operator.definition.op
-    array = _arrays.accept(op, "input", input)
+    array = _operands.accept(op, "input", input)
     if _arrays.is_tensor(array):
         import logitkit._torch.tensors as tensors
 
         dtype = tensors.float_dtype(op, "dtype", dtype)
     else:
         dtype = _arrays.float_dtype(op, "dtype", dtype)
-    if _arrays.holds_floats(array) or _arrays.holds_integers(array):
-        array = _arrays.cast(array, dtype)
+    if _operands.holds_floats(array) or _operands.holds_integers(array):
+        array = _operands.cast(array, dtype)
     # Autocast may have widened the result.
-    result: Array = _arrays.cast(operator.entry()(array, dim=dim), dtype)
+    result: Array = _operands.cast(operator.entry()(array, dim=dim), dtype)
     return result
 
 
 def _compose_logsumexp(operator: Operator[OneResult], input: Field, settings: Arguments) -> Field:
     """Casts integers, and merges several axes into one."""
     dim, keepdim = settings["dim"], settings["keepdim"]
-    if _arrays.holds_integers(input):
-        input = _arrays.accept("logsumexp", "input", input)
-        dtype = _arrays.library(input).get_default_dtype() if _arrays.is_tensor(input) else float
-        return operator.entry()(_arrays.cast(input, dtype), dim=dim, keepdim=keepdim)
+    if _operands.holds_integers(input):
+        input = _operands.accept("logsumexp", "input", input)
+        dtype = _operands.library(input).get_default_dtype() if _arrays.is_tensor(input) else float
+        return operator.entry()(_operands.cast(input, dtype), dim=dim, keepdim=keepdim)
     if not isinstance(dim, (tuple, list)):
         return None
-    input = _arrays.accept("logsumexp", "input", input)
+    input = _operands.accept("logsumexp", "input", input)
     axes = _axes(dim, input.ndim)
     kept = [size for axis, size in enumerate(input.shape) if axis not in axes]
-    moved = _arrays.library(input).moveaxis(input, axes, tuple(range(len(kept), input.ndim)))
+    moved = _operands.library(input).moveaxis(input, axes, tuple(range(len(kept), input.ndim)))
     rows = moved.reshape((*kept, math.prod(moved.shape[len(kept) :])))
     result = operator.entry()(rows, dim=-1, keepdim=False)
     shape = [1 if axis in axes else size for axis, size in enumerate(input.shape)]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from logitkit import _arrays, _errors
+from logitkit import _arrays, _errors, _operands
 from logitkit._arrays import DTypeLike, Field
 from logitkit._cross_entropy import define_loss
 from logitkit._definition import Arguments
@@ -25,8 +25,8 @@ def compose(fused: Operator[Results], input: object, arguments: Arguments) -> ob
         # Floats in the shape of the tokens were meant as classes, and the kernel says so.
         if _rank(arguments["target"]) != _rank(input):
             return None
-        target = _arrays.accept(_OP, "target", arguments["target"], input, _arrays.as_ids)
-        if not _arrays.holds_floats(target):
+        target = _operands.accept(_OP, "target", arguments["target"], input, _arrays.as_ids)
+        if not _operands.holds_floats(target):
             return None
     return _loss(fused, input, **arguments), None, None, None  # type: ignore[arg-type]
 
@@ -45,25 +45,25 @@ def _loss(
     if return_stats:
         why = "is set, but needs classes as the target and a linear_weight of two axes."
         raise _errors.refusal(_errors.ValueError, _OP, "return_stats", return_stats, why)
-    input = _arrays.accept(_OP, "input", input)
-    weight = _arrays.accept(_OP, "linear_weight", linear_weight, input)
-    bias = None if linear_bias is None else _arrays.accept(_OP, "linear_bias", linear_bias, input)
-    target = _arrays.accept(_OP, "target", target, input, _arrays.as_ids)
+    input = _operands.accept(_OP, "input", input)
+    weight = _operands.accept(_OP, "linear_weight", linear_weight, input)
+    bias = None if linear_bias is None else _operands.accept(_OP, "linear_bias", linear_bias, input)
+    target = _operands.accept(_OP, "target", target, input, _arrays.as_ids)
     _check_shapes(input, weight, bias, target)
     tokens, outputs, width = input.shape[:-1], weight.shape[:-1], weight.shape[-1]
     weight = weight.reshape(math.prod(outputs), width)
     bias = None if bias is None else bias.reshape(-1)
     # Without any tokens, the fused head only checks the dtypes, the devices and its own options.
-    none = _arrays.detached(input).reshape(math.prod(tokens), width)[:0]
+    none = _operands.detached(input).reshape(math.prod(tokens), width)[:0]
     fused.entry()(
         none,
-        linear_weight=_arrays.detached(weight),
-        linear_bias=_arrays.detached(bias),
+        linear_weight=_operands.detached(weight),
+        linear_bias=_operands.detached(bias),
         logits_dtype=logits_dtype,
         workspace_bytes=workspace_bytes,
-        target=_arrays.cast(target.reshape(-1)[:0], _arrays.library(input).int64),
+        target=_operands.cast(target.reshape(-1)[:0], _operands.library(input).int64),
         return_stats=False,
-        **{**options, "weight": None, "normalizer": None},
+        **{**options, "weight": None, "normalizer": None, "reduction": "sum"},
     )
     if _arrays.is_tensor(input):
         import logitkit._torch.formulas as formulas
@@ -103,7 +103,7 @@ def _check_shapes(input: Field, weight: Field, bias: Field, target: Field) -> No
     require("input", input, (*tokens, weight.shape[-1]), "its last axis is linear_weight's")
     if bias is not None:
         require("linear_bias", bias, outputs, "linear_weight's without the last axis")
-    if _arrays.holds_floats(target):
+    if _operands.holds_floats(target):
         require("target", target, (*tokens, *outputs), "a probability for each logit")
     else:
         require("target", target, (*tokens, *outputs[1:]), "a class for each position")
@@ -113,7 +113,7 @@ def _check_shapes(input: Field, weight: Field, bias: Field, target: Field) -> No
 @np.errstate(all="ignore")
 def _numpy_logits(input: Field, weight: Field, bias: Field, logits_dtype: Any) -> Field:
     real = np.float64 if input.itemsize == 8 else np.float32
-    logits = _arrays.cast(input, real) @ _arrays.cast(weight, real).T
+    logits = _operands.cast(input, real) @ _operands.cast(weight, real).T
     if bias is not None:
-        logits += _arrays.cast(bias, real)
-    return _arrays.cast(logits, input.dtype if logits_dtype is None else logits_dtype)
+        logits += _operands.cast(bias, real)
+    return _operands.cast(logits, input.dtype if logits_dtype is None else logits_dtype)

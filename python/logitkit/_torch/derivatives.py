@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from logitkit import _arrays
+from logitkit import _operands
 from logitkit._definition import Arguments, Definition, Gradients
 from logitkit._torch import formulas
 
@@ -46,7 +46,7 @@ class Formula:
         """The kernel's `results` for these arguments, made differentiable."""
         values = _as_tuple(results)
         # A lookup's table may have a dtype that has no gradient.
-        if not (values[0].is_complex() or _arrays.holds_floats(values[0])):
+        if not (values[0].is_complex() or _operands.holds_floats(values[0])):
             return results
         named = dict(zip(self.definition.results, values, strict=True))
         saved = {name: named[name] for name in self.gradients.saved_results}
