@@ -21,7 +21,8 @@
 #include "logitkit/c_api.h"
 
 /* The first failure since the sampler was made or reset. llama.cpp aborts if no candidate is
- * selected, so a draw that fails selects the first. Read the status after each draw. */
+ * selected, so a draw that fails selects the first that is not -inf. Read the status after each
+ * draw. */
 typedef struct lk_llama_status {
   lk_status code;       /* LK_OK if nothing has failed. */
   lk_sample_status row; /* What was wrong with the logits, if anything: LK_SAMPLE_NAN, say. */
@@ -123,12 +124,20 @@ static inline lk_status lk_llama_draw(lk_llama_state* state, int64_t* token,
   return lk_sampler_sample_with_logprobs(state->sampler, state->context, &logits, &outputs);
 }
 
+/* What a failed draw selects. A grammar throws if the chain accepts a token that it has banned. */
+static inline int64_t lk_llama_first_unbanned(const llama_token_data_array* list) {
+  for (size_t i = 0; i < list->size; ++i) {
+    if (list->data[i].logit != -INFINITY) return (int64_t)i;
+  }
+  return list->size > 0 ? 0 : -1;
+}
+
 static inline void lk_llama_apply(struct llama_sampler* sampler, llama_token_data_array* list) {
   const int64_t largest_vocabulary = ((int64_t)1 << 24) - 1;
   lk_llama_state* const state = lk_llama_state_of(sampler);
   int64_t token = 0;
   lk_sample_status row = LK_SAMPLE_OK;
-  list->selected = list->size > 0 ? 0 : -1;
+  list->selected = lk_llama_first_unbanned(list);
   if (!lk_llama_scatter(state, list->data, list->size)) return;
   for (lk_status code; (code = lk_llama_draw(state, &token, &row)) != LK_OK;) {
     /* The chain does not tell the vocabulary's size, so an id of the bias or of the output may lie
@@ -208,8 +217,9 @@ static inline const char* lk_llama_name(const struct llama_sampler* sampler) {
 
 /* `options` is copied, with its seed and step, and may be NULL. The lk_const_views that it points
  * to must outlive the sampler and its clones. Its output_ids and on_invalid are not used. Returns
- * NULL if memory runs out or an option is malformed, and lk_last_error then says which. A setting
- * that is out of range shows in the status of the first draw. */
+ * NULL if memory runs out, or if an option is malformed, which lk_last_error then names. A setting
+ * that is out of range shows in the status of the first draw. Without a seed, a clone draws other
+ * tokens than its original. */
 static inline struct llama_sampler* lk_llama_sampler(const lk_sample_options* options) {
 #if defined(__GNUC__)
 #pragma GCC diagnostic push

@@ -50,9 +50,10 @@ SampleOptions read_options(Invocation& call) {
   return options;
 }
 
-void draw(Invocation& call, const SampleOutputs& outputs, bool keeps_ties = false) {
-  const bool counts_steps = keeps_ties || call.op() == std::string_view("Sampler");
-  run(call, {.outputs = outputs, .counts_steps = counts_steps, .keeps_ties = keeps_ties},
+// In transformers' generate an error names the step, and top-k keeps its ties as it does there.
+void draw(Invocation& call, const SampleOutputs& outputs, bool in_generate = false) {
+  const bool counts_steps = in_generate || call.op() == std::string_view("Sampler");
+  run(call, {.outputs = outputs, .counts_steps = counts_steps, .keeps_ties = in_generate},
       read_options(call));
 }
 

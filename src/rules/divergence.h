@@ -31,7 +31,8 @@ struct PairStats {
 };
 
 // With E = exp_scale * e on each side, the gradient at a class is
-//   for the forward KL    E[student] - E[teacher]
+//   for the forward KL    E[student] - E[teacher], which is `offset` at a class that is the maximum
+//                         of both sides, where float could not subtract two numbers so close to 1
 //   for the reverse KL    E[student] * (offset + g[teacher] - g[student])
 //   with a mixture        E[student] * (offset + log(q / m))
 // Under a softcap it is then multiplied by LogitMap::cap_derivative.
@@ -81,7 +82,8 @@ LK_HOST_DEVICE DivergenceGradient<Real> finish_divergence(const DivergenceProble
   } else if (problem.weighing_side() == kTeacher) {
     loss = stats.sums[kUnmatched] > 0 ? infinity<double>()
                                       : stats.sums[kGapSum] * teacher_inverse_sum + log_ratio;
-    unit = {{student_inverse_sum, teacher_inverse_sum}, 0};
+    unit = {{student_inverse_sum, teacher_inverse_sum},
+            (others(kTeacher) - others(kStudent)) * student_inverse_sum * teacher_inverse_sum};
   } else {
     loss = stats.sums[kUnmatched] > 0 ? infinity<double>()
                                       : stats.sums[kGapSum] * student_inverse_sum - log_ratio;
@@ -108,6 +110,7 @@ LK_HOST_DEVICE DivergenceGradient<Real> finish_divergence(const DivergenceProble
   const double upstream =
       gradient_scale(tokens, 0) *
       load_number(tokens.upstream, offset_of(tokens.positions, Tokens::kUpstream, index));
+  if (!problem.reads_mixture && problem.weighing_side() == kTeacher) unit.offset *= upstream;
   return {{static_cast<Real>(upstream * unit.exp_scale[kStudent]),
            static_cast<Real>(upstream * unit.exp_scale[kTeacher])},
           static_cast<Real>(unit.offset)};

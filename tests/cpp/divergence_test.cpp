@@ -143,6 +143,14 @@ TEST_P(Divergence, NothingUnderflowsOrOverflowsToNaN) {
   EXPECT_TRUE(all_close(huge.loss, {1.5e38}));
 }
 
+TEST_P(Divergence, TwoConfidentRowsKeepTheGradientOfTheirTopClass) {
+  const double slope = 1 / (1 + std::exp(20)) - 1 / (1 + std::exp(22));
+  for (const int64_t width : kWidths) {
+    EXPECT_TRUE(is_near(run_spread({20, 0}, {22, 0}, 0, width).grad, {-slope, slope}, 1e-5, 0));
+    EXPECT_TRUE(is_near(run_spread({0, 20}, {0, 22}, 0, width).grad, {slope, -slope}, 1e-5, 0));
+  }
+}
+
 TEST_P(Divergence, ARowWithoutProbabilitiesIsNaN) {
   for (const int64_t width : kWidths) {
     for (const double beta : kBetas) {

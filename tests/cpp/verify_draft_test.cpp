@@ -201,6 +201,16 @@ TEST_P(Drafts, ATokenThatTheTargetBansIsReplacedEvenIfNothingIsLeftOver) {
   EXPECT_EQ(verdict.tokens, (Ids{0, -1}));
 }
 
+TEST_P(Drafts, NoDraftProbabilityBringsABannedTokenBack) {
+  const Tensor logits = floats({-kInf, 0, -kInf, 0, 0, 0}, {1, 2, 3});
+  for (const double q : {-0.5, -kInf, kNaN}) {
+    const Tensor probs = floats({q, 0.2, 0.8}, {1, 1, 3});
+    for (uint64_t seed = 0; seed < 8; ++seed) {
+      EXPECT_EQ(verify(logits, ids({2}, {1, 1}), {.seed = seed}, probs).tokens, (Ids{1, -1}));
+    }
+  }
+}
+
 TEST_P(Drafts, BadRowsAreNamedUnlessTheyLiePastTheDraft) {
   const SampleOptions greedy{.temperature = 0.0};
   const Tensor logits = floats({1, 0, 1, 0, 1, 0, 0, kNaN}, {2, 2, 2});

@@ -70,7 +70,11 @@ struct Kl : PairFormulas<Real> {
 
   template <class At>
   HWY_INLINE Vec<Real> operator()(const At& at) const {
-    if (weighing_side == kTeacher) return at.exp[kStudent] - at.exp[kTeacher];
+    if (weighing_side == kTeacher) {
+      const auto is_top = hn::And(hn::Eq(at.input[kStudent], at.max[kStudent]),
+                                  hn::Eq(at.input[kTeacher], at.max[kTeacher]));
+      return hn::IfThenElse(is_top, at.factor[kOffset], at.exp[kStudent] - at.exp[kTeacher]);
+    }
     const Vec<Real> difference = this->gap(kTeacher, at.max[kTeacher], at.input[kTeacher]) -
                                  this->gap(kStudent, at.max[kStudent], at.input[kStudent]);
     return at.exp[kStudent] * (at.factor[kOffset] + difference);

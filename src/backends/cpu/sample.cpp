@@ -202,6 +202,7 @@ class RowSampler {
     for (; target >= sums[begin / kPiece]; begin += kPiece) target -= sums[begin / kPiece];
     const float* q = load_draft(begin, std::min(kPiece, count - begin));
     for (int64_t i = begin;; ++i) {
+      if (probs_[i] == 0) continue;  // Its q has not been checked.
       const uint64_t weight = residual_weight(probs_[i], q[i - begin]);
       if (target < weight) return token_at(i);
       target -= weight;

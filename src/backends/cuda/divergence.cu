@@ -17,7 +17,7 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
   using Real = RealOf<T>;
   using Values = Real[kSameDType ? 2 : 1][kPack<T>];
   using Stats = OnlineStats<Real, 2, kPairSums>;
-  static constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : 2;
+  static constexpr int kResidentBlocks = sizeof(T) == 8 || !kSameDType ? 1 : 2;
   struct Args {
     DivergenceProblem problem;
     DivergenceRules<Real> rules;
@@ -119,7 +119,8 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
         if (problem_.reads_mixture) {
           s[j] = student * (gradient.offset + log_ratios(s[j], t[j]).student);
         } else if (problem_.weighing_side() == kTeacher) {
-          s[j] = student - scaled_exp(kTeacher, t[j]);
+          const bool is_top = s[j] == row.max[kStudent] && t[j] == row.max[kTeacher];
+          s[j] = is_top ? gradient.offset : student - scaled_exp(kTeacher, t[j]);
         } else {
           s[j] = student * (gradient.offset + (gap(kTeacher, row.max[kTeacher], t[j]) -
                                                gap(kStudent, row.max[kStudent], s[j])));
