@@ -1,22 +1,10 @@
 """Fine-tunes a causal language model on a text file, without and with logitkit's patch."""
 
 import argparse
-import multiprocessing
-import resource
-import statistics
-import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
-
-class Outcome(NamedTuple):
-    first_loss: float
-    last_loss: float
-    step_seconds: float
-    peak_bytes: int
+from training_runs import Outcome, measure, read_text, side_by_side
 
 
 def examples(ids: list[int], length: int) -> list[dict[str, list[int]]]:
@@ -42,15 +30,6 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> Outcome:
 
     import logitkit as lk
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - self.start)
-
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     ids = transformers.AutoTokenizer.from_pretrained(options.model)(text).input_ids
@@ -62,7 +41,6 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> Outcome:
     if patched:
         print(f"lk.hf.patch(model): {lk.hf.patch(model)}", flush=True)
 
-    seconds: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -75,16 +53,7 @@ def train(options: argparse.Namespace, text: str, patched: bool) -> Outcome:
             dataloader_pin_memory=torch.cuda.is_available(),
         )
         rows = examples(ids, options.length)
-        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()])
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return Outcome(losses[0], losses[-1], statistics.median(seconds[1:] or seconds), peak)
+        return measure(transformers.Trainer(model, arguments, train_dataset=rows))
 
 
 def main() -> None:
@@ -97,19 +66,7 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.steps, options.batch, options.length - 1) < 1:
         parser.error("--steps and --batch must be at least 1, and --length at least 2")
-    try:
-        text = options.file.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        parser.error(f"cannot read {options.file}: {error}")
-
-    outcomes = {}
-    for name in "unpatched", "patched":
-        # A process each, so that neither sees the other's peak memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            outcomes[name] = process.submit(train, options, text, name == "patched").result()
-    print(f"{'':10}{'first loss':>12}{'last loss':>12}{'step (s)':>12}{'peak (MiB)':>12}")
-    for name, (first, last, seconds, peak) in outcomes.items():
-        print(f"{name:10}{first:12.5f}{last:12.5f}{seconds:12.3f}{peak >> 20:12}")
+    side_by_side(train, options, read_text(parser, options.file))
 
 
 if __name__ == "__main__":

@@ -109,8 +109,11 @@ def _ids(op: str, name: str, value: object) -> object:
 
 def _draft_ids(op: str, name: str, value: object) -> object:
     """Pads ragged lists with -1. Empty drafts stay empty, because their length is K."""
-    is_empty = isinstance(value, _LISTS) and all(isinstance(x, _LISTS) and not x for x in value)
-    return value if is_empty else _ids(op, name, value)
+    if isinstance(value, _LISTS) and all(
+        (isinstance(x, _LISTS) or (_is_array(x) and x.ndim > 0)) and len(x) == 0 for x in value
+    ):
+        return [[] for _ in value]
+    return _ids(op, name, value)
 
 
 def _row_of_ids(op: str, name: str, index: int, row: object) -> list[object]:

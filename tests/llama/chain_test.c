@@ -124,6 +124,15 @@ static void test_behind_a_grammar(const char* path) {
       llama_sampler_init_grammar(llama_model_get_vocab(model), "root ::= ([a-e] [x-z])+", "root"),
       text);
   for (int i = 0; i < kSteps; ++i) EXPECT(i % 2 == 0 ? text[i] < 5 : text[i] >= 23);
+
+  /* The grammar throws if a failed draw selects a token that it has banned. */
+  struct llama_sampler* const chain = chain_behind(
+      llama_sampler_init_grammar(llama_model_get_vocab(model), "root ::= [x-z]+", "root"));
+  float logits[kVocabulary];
+  fill(logits, 0);
+  logits[24] = NAN;
+  EXPECT(next(chain, logits, NULL) == 23 && status_of(chain)->row == LK_SAMPLE_NAN);
+  llama_sampler_free(chain);
   llama_model_free(model);
 }
 

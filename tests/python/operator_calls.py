@@ -22,13 +22,14 @@ class Batch(NamedTuple):
     rows: Any  # (rows), below rows
     columns: Any  # (rows, width / 2), below width
     mask: Any  # (rows, width)
+    teacher: Any  # (rows, width), which never requires a gradient
 
     def as_kind(self, kind):
         """The memory of this batch of arrays, as arguments of that kind."""
         if kind == "array":
             return self
         tensors = [torch.from_numpy(array) for array in self]
-        for tensor in tensors:
+        for tensor in tensors[:-1]:
             tensor.requires_grad_(kind == "autograd" and tensor.is_floating_point())
         return Batch(*tensors)
 
@@ -44,6 +45,7 @@ def random_batch(rows, width, seed=0):
         random.integers(rows, size=rows),
         random.integers(width, size=(rows, width // 2), dtype=np.int32),
         logits > 0,
+        random.standard_normal((rows, width), np.float32),
     )
 
 
@@ -106,8 +108,8 @@ OPERATORS = {
     ),
     "divergence": Operator(
         "loss",
-        lambda b: lk.divergence(b.logits, b.logits / 2, beta=0.5, mask=b.mask[:, 0]),
-        lambda b: lk.divergence(b.logits, b.logits, mask=b.mask),
+        lambda b: lk.divergence(b.logits, b.teacher, beta=0.5),
+        lambda b: lk.divergence(b.logits, b.teacher, mask=b.mask),
     ),
     "linear_divergence": Operator(
         "head",

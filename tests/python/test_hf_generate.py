@@ -1,5 +1,7 @@
 """transformers' generate, with and without lk.hf.generate."""
 
+import functools
+
 import pytest
 import torch
 
@@ -80,10 +82,13 @@ def test_a_streamer_and_stop_strings_work_as_without_us():
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     whole = model.generate(**BATCH)
     stops = {"tokenizer": tokenizer, "stop_strings": [tokenizer.decode(x[8:10]) for x in whole]}
-    streamers = Recorder(), Recorder()
+    streamers = Recorder(), Recorder(), Recorder()
     expected = model.generate(**BATCH, **stops, streamer=streamers[0])
     assert torch.equal(ours(model, **stops, streamer=streamers[1]), expected)
-    assert expected.shape[1] < whole.shape[1] and streamers[1].calls == streamers[0].calls
+    seeded = functools.partial(lk.hf.generate, seed=1)
+    model.generate(**BATCH, **stops, streamer=streamers[2], custom_generate=seeded)
+    assert expected.shape[1] < whole.shape[1]
+    assert streamers[2].calls == streamers[1].calls == streamers[0].calls
 
 
 @pytest.mark.parametrize(
@@ -143,6 +148,25 @@ def test_nan_names_the_row_and_the_step_unless_the_row_has_stopped():
         ours(model, logits_processor=[spoil])
     keywords = {"logits_processor": [spoil], "eos_token_id": int(model.generate(**BATCH)[1, 5])}
     assert torch.equal(ours(model, **keywords), model.generate(**BATCH, **keywords))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"suppress_tokens": [9]},
+        {"renormalize_logits": True},
+        {"do_sample": True, "eta_cutoff": 0.1},
+    ],
+)
+def test_no_processor_hides_or_spreads_the_models_nan(keywords):
+    model = tiny().eval()
+    model.lm_head.register_forward_hook(
+        lambda _, __, x: x.index_fill(-1, torch.tensor(9), torch.nan)
+    )
+    with pytest.raises(lk.ValueError, match=r"logits\[0, 9\] is NaN \(at step 0\)"):
+        ours(model, **keywords)
+    repaired = {"remove_invalid_values": True}
+    assert torch.equal(ours(model, **repaired), model.generate(**BATCH, **repaired))
 
 
 def test_other_modes_are_refused_by_name():

@@ -77,7 +77,7 @@ def listed(language):
 def python_names():
     names = {name for name, value in vars(lk).items() if inspect.isroutine(value)}
     names = {name for name in names if not name.startswith("_")} | {"Sampler"}
-    for module in "nn", "hf", "distributed":
+    for module in "nn", "hf", "trl", "distributed":
         names |= {f"{module}.{n}" for n in importlib.import_module(f"logitkit.{module}").__all__}
     return names - {"hf.PatchReport"}
 
@@ -88,7 +88,8 @@ def test_the_operators_page_has_every_python_name():
 
 def test_the_trials_of_threads_and_memory_cover_every_operator():
     settings = {"set_num_threads", "deferred_checks", "check", "info", "record"}
-    assert set(OPERATORS) == {name for name in python_names() if "." not in name} - settings
+    tried = {name.split()[0] for name in OPERATORS}
+    assert tried == {name for name in python_names() if "." not in name} - settings
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_every_argument_of_every_operator_is_refused(name, kind):
     for field in watched.fields - ({"logits"} if name == "check_indices" else set()):
         for mask, remedy in (with_last_masked, "filled"), (masked_tensor, "to_tensor"):
             batch = watched.batch._replace(**{field: mask(getattr(arrays, field))})
-            with pytest.raises(lk.TypeError, match=rf"^{name}: .*{remedy}\(value\)"):
+            with pytest.raises(lk.TypeError, match=rf"^{name.split()[0]}: .*{remedy}\(value\)"):
                 OPERATORS[name].call(batch)
 
 

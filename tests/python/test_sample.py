@@ -276,7 +276,8 @@ def test_verify_draft_takes_ragged_drafts_and_compiles(device):
     for given in logits, logits.cpu().numpy():
         results = lk.verify_draft(given, [first[:3], second[:1]], step=7, **settings)
         assert tuple(result.tolist() for result in results) == expected
-    assert lk.verify_draft(logits[:, :1], [[], []], step=7, **settings)[1].tolist() == [1, 1]
+    for empty in [], np.zeros(0, int):
+        assert lk.verify_draft(logits[:, :1], [empty] * 2, step=7, **settings)[1].tolist() == [1, 1]
 
     # A draft that was drawn from the target's own probabilities is always accepted.
     probs = lk.sampling_probs(logits[:, :3])

@@ -175,6 +175,18 @@ def test_trl_computes_a_token_outside_its_support():
     assert torch.equal(actual[0], expected[0])
 
 
+def test_distillation_under_autocast_keeps_trls_float32_bias():
+    hidden, weight, bias = torch.ones(1, 4), torch.zeros(2, 4), torch.tensor([10, 10.03])
+    arguments = hidden, weight, bias, hidden, weight, bias.flip(0), 0.0
+    module = trl.trainer.distillation_trainer
+    with torch.autocast("cpu"):
+        expected = module.ChunkedDivergenceFunction.apply(*arguments)
+        lk.trl.patch()
+        with pytest.warns(UserWarning, match="TRL computes this head.*bias would be rounded"):
+            actual = module.ChunkedDivergenceFunction.apply(*arguments)
+    assert actual[0] == expected[0] > 0
+
+
 @pytest.mark.parametrize("change", ["is missing", "has other parameters", "gives other results"])
 def test_another_trl_is_left_as_it_is(change, monkeypatch):
     module = trl.trainer.distillation_trainer

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from logitkit import _errors
+from logitkit._argmax import count_nan
 from logitkit._definition import Arguments
 from logitkit._sample import NEXT_IN_GENERATE, PerRow, draw_arguments
 
@@ -95,6 +96,9 @@ class _Draw:
         end = self._fuse(processors, samples)
         self.unfused = LogitsProcessorList(processors[:end])
         self.fused = LogitsProcessorList(processors[end:])
+        # A processor may hide or spread a NaN, which is fine only if the user has asked for that.
+        repairs = transformers.InfNanRemoveLogitsProcessor
+        self.checks_first = end > 0 and not any(isinstance(one, repairs) for one in processors)
         self.seed, self.step = seed, 0
         self.scores: tuple[Tensor, ...] | None = () if keeps_scores else None
         # The rows that have stopped, if the loop replaces their tokens with padding.
@@ -122,15 +126,11 @@ class _Draw:
             self.filters[keyword], self.skipped, end = value, skipped, end - 1
         return end
 
-    def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+    def __call__(self, input_ids: Any, logits: Any) -> Tensor:
+        if self.checks_first and count_nan(logits) > 0:
+            self._tokens(input_ids, logits)  # For its error.
         scores = self.unfused(input_ids, logits)
-        try:
-            tokens = self._tokens(input_ids, scores)
-        except _errors.ValueError:
-            if self.padded is None:
-                raise
-            # What a model or a processor makes of a row that has stopped does not matter.
-            tokens = self._tokens(input_ids, scores.masked_fill(self.padded[:, None], 0))
+        tokens = self._tokens(input_ids, scores)
         self.step += 1
         if self.scores is not None:
             self.scores += (self.fused(input_ids, scores),)
@@ -145,7 +145,14 @@ class _Draw:
             skipped = torch.as_tensor(self.skipped, device=input_ids.device).reshape(-1, 1)
             filters["prompt_ids"] = input_ids.masked_fill(places < skipped, -1)
         arguments = draw_arguments(_OP, scores, self.seed, self.step, "raise", filters)
-        return NEXT_IN_GENERATE.entry()(scores, **arguments)
+        draw: Callable[..., Tensor] = NEXT_IN_GENERATE.entry()
+        try:
+            return draw(scores, **arguments)
+        except _errors.ValueError:
+            if self.padded is None:
+                raise
+        # What a model or a processor makes of a row that has stopped does not matter.
+        return draw(scores.masked_fill(self.padded[:, None], 0), **arguments)
 
 
 class _Stopping(StoppingCriteriaList):
@@ -170,11 +177,12 @@ def _keep_usual_arguments() -> None:
 
     @functools.wraps(extract)
     def extract_ours(model: Any, function: object, kwargs: Arguments, *usual: Any) -> Arguments:
-        if function is not generate:
+        if (function.func if isinstance(function, functools.partial) else function) is not generate:
             return extract(model, function, kwargs, *usual)
-        return {"seed": kwargs.pop("seed", None), **extract(model, None, kwargs, *usual)}
+        seed = {"seed": kwargs.pop("seed")} if "seed" in kwargs else {}
+        return {**seed, **extract(model, None, kwargs, *usual)}
 
-    GenerationMixin._extract_generation_mode_kwargs = extract_ours  # type: ignore[method-assign]
+    GenerationMixin._extract_generation_mode_kwargs = extract_ours  # type: ignore[method-assign, assignment]
 
 
 _keep_usual_arguments()

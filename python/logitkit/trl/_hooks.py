@@ -74,7 +74,7 @@ class LogprobsHook(Hook):
         )
         if support_ids is not None and logprobs.isneginf().any():
             return "a token lies outside its support, to which TRL gives a finite log-probability"
-        # TRL lets no gradient flow from the second and the third.
+        # TRL lets no gradient flow from log_sum_sq_probs and mean_logits.
         values = (
             stats.entropy,
             stats.log_sum_sq_probs.detach(),
@@ -115,6 +115,8 @@ class DivergenceHook(Hook):
             or _obstacle(
                 teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_cap
             )
+            or _rounded_bias(student_hidden, student_bias)
+            or _rounded_bias(teacher_hidden, teacher_bias)
         ):
             return why
         return linear_divergence(
@@ -163,11 +165,21 @@ def _obstacle(
     return None
 
 
+def _rounded_bias(hidden: Tensor, bias: Tensor | None) -> str | None:
+    """TRL's divergence adds the bias in float32, and ours takes it in the dtype of the products."""
+    dtype = hidden.dtype
+    if _arrays.is_autocasting(hidden):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+    if bias is None or dtype in (bias.dtype, torch.float32):
+        return None
+    return f"its {bias.dtype} bias would be rounded to {dtype}"
+
+
 def _as_operand(parameter: Tensor, hidden: Tensor) -> Tensor:
     """TRL multiplies in the dtype of the hidden states, unless autocast chooses one."""
     return parameter if _arrays.is_autocasting(hidden) else parameter.to(hidden.dtype)
 
 
 def _padded(ids: Tensor) -> Tensor:
-    """TRL pads lists of ids with -1, which as a label must remain an error."""
+    """TRL pads lists of ids with -1. The ignore_index is not -1, since it applies to labels too."""
     return ids.masked_fill(ids == -1, _PADDING)
