@@ -206,7 +206,8 @@ TEST_P(Drafts, NoDraftProbabilityBringsABannedTokenBack) {
   for (const double q : {-0.5, -kInf, kNaN}) {
     const Tensor probs = floats({q, 0.2, 0.8}, {1, 1, 3});
     for (uint64_t seed = 0; seed < 8; ++seed) {
-      EXPECT_EQ(verify(logits, ids({2}, {1, 1}), {.seed = seed}, probs).tokens, (Ids{1, -1}));
+      EXPECT_EQ(verify(logits, ids({2}, {1, 1}), {.seed = seed, .step = 0}, probs).tokens,
+                (Ids{1, -1}));
     }
   }
 }
