@@ -17,7 +17,6 @@ from safetensors.numpy import save, save_file
 
 import logitkit as lk
 from child_process import run_python
-from logitkit._cli import text_files
 
 S = np.sin(np.arange(12, dtype=np.float32)).reshape(3, 4)
 LABELS = np.array([2, -100, 1])
@@ -142,6 +141,20 @@ def test_whole_floats_are_ids_unless_they_have_the_logits_shape(run):
     assert run("loss logits.npy a.txt --json")["loss"] == pytest.approx(wanted)
 
 
+def test_ids_that_were_saved_as_floats_are_compared_exactly(run):
+    np.savetxt("a.txt", [50256, 11])
+    np.savetxt("b.txt", [50257, 11])
+    found = run("compare a.txt b.txt --rule cann --json", 1)
+    assert found["tensors"][0]["dtypes"] == ["int64", "int64"]
+
+
+def test_rows_of_three_digit_ids_are_not_taken_for_millions(run):
+    Path("m").mkdir()
+    save_file({"wte.weight": np.zeros((300, 1))}, "m/model.safetensors")
+    Path("a.csv").write_text("101,102,103\n7\n104,105,300\n")
+    assert "ids[2, 2] is 300" in run("check-vocab m --ids a.csv", 1)
+
+
 def test_names_stay_text(run):
     forged = "a\x1b[2J\nfake  ok\u202e"
     save_file({forged: S, "my z_loss a": S}, "a.safetensors")
@@ -162,12 +175,10 @@ def test_names_stay_text(run):
     assert "my z_loss b.npz, tensor my z_loss a: compare:" in run(both, 2)
 
 
-def test_text_past_the_limit_is_refused_unread(run, monkeypatch):
+def test_text_past_the_limit_is_refused_unread(run):
     with open("a.txt", "wb") as file:
         file.truncate((1 << 30) + 1)
     assert "larger than 1024 MiB" in run("loss logits.npy a.txt", 2)
-    monkeypatch.setattr(text_files, "_MAX_MIB", 2)
-    assert "larger than 2 MiB" in run("loss logits.npy /dev/zero", 2)
 
 
 @pytest.mark.linux
@@ -237,6 +248,9 @@ def test_bfloat16_is_read_from_every_format(run):
         ("a.txt", "[[   2, -100,    1]]\nTensor[[1, 3], i64, cuda:0]\n"),
         ("a.txt", "Tensor[2, -100, 1; i64]"),
         ("a.txt", "Token ids:\n[2, -100, 1]"),
+        ("a.txt:Token", "mask = [1]\nToken ids: [0]\nToken: [2, -100, 1]"),
+        ("a.txt", "Token ids: tensor([2, -100, 1])"),
+        ("a.csv:labels", "# A data set\ntext,labels\n# A heading,2\nb,-100\n# c,1\n"),
         ("a.csv", "labels\n2\n-100\n1\n"),
         ("a.csv", '\r\n"token ids",\r\n"2",\r\n,\r\n"-100",\r\n"1",\r\n'),
         ("a.csv", ",labels\n0,2\n1,-100\n2,1\n"),

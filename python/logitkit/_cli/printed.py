@@ -11,8 +11,8 @@ from logitkit._cli.report import shortened
 
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _FLOAT = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf|infinity)", re.I)
-_START = re.compile(r"\s*(\w+ *[:=]\s*)?[\w.]*[\[({]")
-_NAMED = re.compile(r"\w+ *[:=]")
+_NAMED = re.compile(r"([^\W\d][\w ]*)[:=]")
+_START = re.compile(rf"\s*({_NAMED.pattern}\s*)?[\w.]*[\[({{]")
 _TOKEN = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|[-+\w.]+|\S""")
 _CONSTRUCTOR = re.compile(r"(\w+\.)*(\w*(tensor|array)|list|(u?int|b?float)[0-9]*)", re.I)
 _CLOSER = {"[": "]", "(": ")", "{": "}"}
@@ -64,9 +64,10 @@ class _Parser:
         values: dict[str, list[Any]] = {}
         while self.word:
             name = ""
-            if self.word.isidentifier() and _NAMED.match(self.text, self.offset):
-                name = self.take()
-                self.take()
+            if label := _NAMED.match(self.text, self.offset):
+                name = label[1].strip()
+                while self.take() not in (":", "="):
+                    pass
             values.setdefault(name, []).append(self.value(0))
             self.skip(",", ";")
         named = {name: rows[0] if len(rows) == 1 else rows for name, rows in values.items()}

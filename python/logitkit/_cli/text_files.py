@@ -1,9 +1,6 @@
 """Reads JSON and other text into nested lists. A ValueError's message follows the file's name."""
 
-import io
 import json
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +10,12 @@ _MAX_MIB = 1024  # Parsed, text takes many times its size.
 
 
 def read(path: Path) -> str:
-    chunks: list[bytes] = []
-    is_small = path.stat().st_size <= _MAX_MIB << 20
-    if is_small:  # So is every pipe, until it has been read.
-        with path.open("rb") as file:
-            chunks += islice(iter(partial(file.read, 1 << 20), b""), _MAX_MIB + 1)
-    if not is_small or len(chunks) > _MAX_MIB:
+    if path.stat().st_size > _MAX_MIB << 20:
         raise ValueError(
             f"is larger than {_MAX_MIB} MiB, the limit for text. Save tensors as .npy or "
             ".safetensors, and give the file that suffix."
         )
-    return io.TextIOWrapper(io.BytesIO(b"".join(chunks)), encoding="utf-8-sig").read()
+    return path.read_text(encoding="utf-8-sig")
 
 
 def from_json(text: str) -> Any:

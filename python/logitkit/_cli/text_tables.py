@@ -20,7 +20,7 @@ _INDEX_NAMES = ("", "Unnamed: 0")  # What pandas writes above its row numbers.
 _DOTTED_THOUSAND = re.compile(r"(?<![\w.])[0-9]{1,3}\.000(?!\w)")
 _FRACTION = re.compile(r"\.0*[1-9]")
 _CELL = re.compile(r"[^\s;]+")
-_COMMA_THOUSANDS = re.compile(r'"?[-+]?[0-9]{1,3}(,[0-9]{3})+"?')
+_COMMA_THOUSANDS = re.compile(r'"?[-+]?[0-9]{1,3},[0-9]{3}"?')  # No id has two.
 _DECIMAL_COMMA = re.compile(r'"?[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?"?')
 
 
@@ -48,9 +48,8 @@ def parse(original: str, content: Content) -> Any:
     if len(names) == 1 and not row[0].startswith('"['):
         return {names[0]: printed.parse(body) if printed.begins(body) else _rows(body, content)}
     # Beside the numbers there may be prose, in which a # is no comment.
-    lines = zip(original.split("\n"), body.split("\n"), strict=True)
-    body = "\n".join(whole if uncommented.strip() else "" for whole, uncommented in lines)
-    return _columns(names, body, delimiter, content)
+    above = text.count("\n", 0, first.end()) + 1
+    return _columns(names, "\n" * above + original.split("\n", above)[-1], delimiter, content)
 
 
 def _reader(text: str, delimiter: str) -> Any:
@@ -68,7 +67,7 @@ def _is_header(names: list[str]) -> bool:
 def _rows(text: str, content: Content) -> list[Any]:
     _refuse_ambiguous(text, content)
     rows = [
-        [_number(word, line) for word in _SEPARATOR.split(stripped)]
+        [_number(word, line, content) for word in _SEPARATOR.split(stripped)]
         for line, whole in enumerate(text.split("\n"), start=1)
         if (stripped := whole.strip().rstrip(",; \t"))
     ]
@@ -77,14 +76,15 @@ def _rows(text: str, content: Content) -> list[Any]:
     return rows[0] if len(rows) == 1 else rows
 
 
-def _number(word: str, line: int) -> int | float:
+def _number(word: str, line: int, content: Content) -> int | float:
     found = printed.number(word[1:-1] if word[:1] == word[-1:] == '"' else word)
     if found is None:
         raise ValueError(
             f"line {line} has {shortened(word)!r} in place of a number. Text holds numbers with "
             "spaces or commas between them, under at most one line of names. '# ' starts a comment."
         )
-    return found
+    # np.savetxt writes ids as floats, and integers are compared without a tolerance.
+    return int(found) if content == "any" and found % 1 == 0 and abs(found) < 2**63 else found
 
 
 def _refuse_ambiguous(text: str, content: Content) -> None:
