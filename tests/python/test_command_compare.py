@@ -140,6 +140,28 @@ def test_a_nan_or_an_infinity_diverges_unless_both_have_it(run, bad):
     assert "diverges at h:" in run("compare port.npz golden.npz", 1)
 
 
+def test_a_mask_is_no_error_whatever_its_dtype_and_hides_none(run):
+    def masked(x, dtype):
+        return np.where(X > 2, np.finfo(dtype).min, x).astype(dtype)
+
+    np.savez("golden.npz", a=masked(X, np.float32), b=masked(X, np.float32))
+    np.savez("port.npz", a=masked(X, np.float16), b=masked(1.5 * X, np.float32))
+    found = run("compare port.npz golden.npz --json", 1)
+    assert found["diverges_at"] == "b"
+    assert found["tensors"][1]["rel_l2"] == pytest.approx(0.5)
+
+
+def test_a_norm_has_more_room_than_other_modules(run):
+    for name, error, place in ("norm", 0.03, None), ("fc", 0.03, "fc"), ("norm", 0.1, "norm"):
+        errors = {"attn": 0.005, name: error}
+        np.savez("golden.npz", **dict.fromkeys(errors, X))
+        port = {
+            key: (X + e * np.roll(X, 1)).astype(ml_dtypes.bfloat16) for key, e in errors.items()
+        }
+        np.savez("port.npz", **port)
+        assert run("compare port.npz golden.npz --json", 1)["diverges_at"] == place
+
+
 def recorded(model, ids, path):
     with torch.no_grad(), lk.record(model, path):
         model(ids)
@@ -235,6 +257,40 @@ def test_rounded_rotary_frequencies_are_no_jump_but_other_frequencies_are(run):
     assert port.diverges_at() is None
     port.model.model.rotary_emb.inv_freq **= 1.5
     assert port.diverges_at() == "model.rotary_emb"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tokens_that_go_to_other_experts_are_no_jump_and_hide_no_bug(run, seed):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=97, num_hidden_layers=3, num_experts=16, num_experts_per_tok=4, **sizes
+    )
+    port = Port(run, transformers.Qwen3MoeModel(config).eval(), torch.randint(97, (2, 48)))
+    assert port.diverges_at() is None
+    ours, theirs = (
+        load_tensors(f"{side}.safetensors")["layers.1.mlp.gate[2]"].sort().values
+        for side in ("port", "golden")
+    )
+    assert not torch.equal(ours, theirs)
+    layer = port.model.layers[2]
+    for bug, place in (
+        ((layer.self_attn, "scaling", 1.0), "self_attn.o_proj"),
+        ((layer.mlp.experts, "act_fn", torch.nn.ReLU()), "mlp.experts"),
+    ):
+        with planted(*bug):
+            assert port.diverges_at() == f"layers.2.{place}"
+
+
+def test_a_generation_that_picks_another_token_has_not_diverged(run):
+    model, ids = llama()
+    for path, dtype, token in ("golden", torch.float32, 5), ("port", torch.bfloat16, 6):
+        with lk.record(model.to(dtype), f"{path}.safetensors"):
+            model(ids)
+            model(torch.tensor([[token]]))
+    line = "compare port.safetensors golden.safetensors"
+    assert run(f"{line} --json", 1)["diverges_at"] is None
+    assert run(line, 1).endswith("up to model.embed_tokens#2, where the runs' tokens differ\n")
 
 
 def test_a_bug_is_found_in_files_without_an_order(run):

@@ -55,15 +55,15 @@ def run(flags: argparse.Namespace) -> Report:
     if 0 < missing < len(rows):
         notes.append(f"one file lacks {missing} of them, which --skip-missing leaves out")
     parts = [table([_COLUMNS.split(), *map(_cells, rows)])]
-    jump = None
+    diverges_at = None
     measured = {name: error for name, error in errors.items() if error is not None}
     if len(measured) > 1 and any(error.rel_l2 for error in measured.values()):
-        jump = divergence.first_jump(errors)
-        parts.append(f"\n{divergence.chart(measured, jump)}\n")
+        diverges_at, sentence = divergence.first_jump(errors)
+        parts.append(f"\n{divergence.chart(measured, diverges_at)}\n")
         if order == "names":
             notes.append("neither file has an order of execution, so it is guessed from the names")
-        notes.append(jump.sentence if jump else "the error never jumps above the noise before it")
-    facts = {"diverges_at": jump and jump.name, "order": order, "tensors": rows}
+        notes.append(sentence)
+    facts = {"diverges_at": diverges_at, "order": order, "tensors": rows}
     return Report(facts, "\n".join([*parts, *map(escaped, notes)]), passed=not failed)
 
 
