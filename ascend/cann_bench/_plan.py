@@ -82,7 +82,10 @@ def plans(problem: Problem) -> Iterator[Plan]:
         for layout in "rows", "columns", "packed":
             for positions in (1 << power for power in range(10)):
                 if most_classes := _most_classes(problem, layout, line, positions):
-                    yield _plan(problem, layout, (line, *others), positions, most_classes)
+                    plan = _plan(problem, layout, (line, *others), positions, most_classes)
+                    # The compiler gives a square tile the padding of strided labels, and overflows.
+                    if plan.tile_classes != positions or _padding(problem, layout, line) == (1, 1):
+                        yield plan
 
 
 def _position_axes(problem: Problem) -> list[Axis]:

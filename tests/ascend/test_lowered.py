@@ -55,6 +55,7 @@ OTHER_CALLS = {
     "soft packed": (empty(1 << 21, 7, dtype=float16), empty(1 << 21, 7, dtype=float16), "sum"),
     "strided rows": (empty(4096, 2000, dtype=float16)[:, ::2], empty(4096, dtype=int32), "none"),
     "strided labels": (empty(64, 100, 1024), empty(1024, 64, dtype=int64).T, "none"),
+    "strided labels, 32 by 32": (empty(1000, 17), empty(1000, 2, dtype=int64)[:, 0], "mean"),
     "rank 8": (empty(*[3] * 8).permute(*range(7, -1, -1)), empty(*[3] * 7, dtype=int64), "none"),
     "sizes of 1": (empty(1, 1), empty(1, dtype=int32), "mean"),
     "no positions": (empty(0, 5), empty(0, dtype=int64), "mean"),
