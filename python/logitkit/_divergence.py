@@ -1,12 +1,13 @@
 """The divergence of a student's distribution over tokens from a teacher's, for distillation."""
 
+import math
 from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
-from logitkit import _fakes, _head, _operands
+from logitkit import _fakes, _head, _native, _operands
 from logitkit._arrays import Array, ArrayLike, DTypeLike
 from logitkit._definition import Gradients
 from logitkit._kinds import FLAG, FLOATS, INTEGER, LOSS_PARAMETERS, MASK, NUMBER, optional
-from logitkit._operator import OneResult, Operator, Results
+from logitkit._operator import Operator, Results
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +49,7 @@ def divergence(
         TypeError: An argument has the wrong dtype.
         ValueError: A shape, an option or a device is wrong.
     """
-    return _DIVERGENCE.entry()(
+    loss, _ = _DIVERGENCE.entry()(
         student,
         teacher=teacher,
         mask=mask,
@@ -58,6 +59,7 @@ def divergence(
         reduction=reduction,
         vocab_size=vocab_size,
     )
+    return loss
 
 
 class _HeadOptions(TypedDict, total=False):
@@ -162,9 +164,19 @@ def _detached(op: str, name: str, value: object) -> object:
     return _operands.detached(value)
 
 
-def _fake(student: "Tensor", reduction: object, **_: object) -> "Tensor":
+def _fake(student: "Tensor", reduction: object) -> "Tensor":
     shape = student.shape[:-1] if reduction == "none" else ()
     return _fakes.empty(student, shape, _fakes.real_dtype(student))
+
+
+def _fake_of_logits(
+    student: "Tensor", reduction: object, is_recorded: bool, **_: object
+) -> tuple["Tensor", "Tensor | None"]:
+    loss, shape = (
+        _fake(student, reduction),
+        (math.prod(student.shape[:-1]), _native.divergence_stats),
+    )
+    return loss, _fakes.empty(student, shape, loss.dtype) if is_recorded else None
 
 
 def _fake_of_heads(**arguments: "Tensor") -> tuple["Tensor | None", ...]:
@@ -185,12 +197,12 @@ _PARAMETERS = {
     "reduction": LOSS_PARAMETERS["reduction"],
     "vocab_size": optional(INTEGER),
 }
-_DIVERGENCE = Operator[OneResult](
+_DIVERGENCE = Operator[Results](
     "divergence",
     {"student": FLOATS, "teacher": _TEACHER, **_PARAMETERS},
-    ["loss"],
-    _fake,
-    Gradients(["student"]),
+    ["loss", "stats"],
+    _fake_of_logits,
+    Gradients(["student"], saved_results=["stats"]),
 )
 _LINEAR_DIVERGENCE = Operator[Results](
     "linear_divergence",

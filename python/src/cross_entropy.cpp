@@ -57,11 +57,7 @@ void forward(Invocation& call) {
 template <bool kIsShard>
 void backward(Invocation& call) {
   CrossEntropyRequest request = read_request(call);
-  // A hook for saved tensors may have changed the strides.
-  if (const auto stats = call.optional_input("stats"); stats && !is_contiguous(*stats)) {
-    call.replace("stats", call_python(call.object("stats").attr("contiguous")));
-  }
-  request.stats_in = call.optional_input("stats");
+  request.stats_in = saved_stats(call);
   request.upstream = call.input("upstream");
   const std::string logits = call.first_name();
   if (kIsShard || call.flag(logits + "_needs_grad")) {
@@ -97,6 +93,14 @@ const Bindings kConstants([](nb::module_& module) {
 });
 
 }  // namespace
+
+std::optional<ConstView> saved_stats(Invocation& call) {
+  // A hook for saved tensors may have changed the strides.
+  if (const auto stats = call.optional_input("stats"); stats && !is_contiguous(*stats)) {
+    call.replace("stats", call_python(call.object("stats").attr("contiguous")));
+  }
+  return call.optional_input("stats");
+}
 
 CrossEntropyOptions read_loss_options(Invocation& call) {
   return {.weight = call.optional_input("weight"),

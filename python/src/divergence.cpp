@@ -1,7 +1,9 @@
 #include "ops/divergence.h"
 
 #include "head.h"
+#include "losses.h"
 #include "ops/cross_entropy.h"
+#include "problems/divergence.h"
 
 namespace logitkit::python {
 namespace {
@@ -21,8 +23,10 @@ void of_logits(Invocation& call) {
   if constexpr (kIsBackward) {
     request.upstream = call.input("upstream");
     request.grad = call.gradient("student_grad");
+    request.stats_in = saved_stats(call);
   } else {
     request.loss = call.output("loss");
+    if (call.flag("is_recorded")) request.stats_out = call.output("stats");
   }
   call.run(divergence_call, call.op(), request, read_options(call));
 }
@@ -58,6 +62,10 @@ const Binding kBindings[] = {{"divergence", of_logits<false>},
                              {"divergence_backward", of_logits<true>},
                              {"linear_divergence", of_heads<false>},
                              {"linear_divergence_backward", of_heads<true>}};
+
+const Bindings kConstants([](nb::module_& module) {
+  module.attr("divergence_stats") = kDivergenceStats;
+});
 
 }  // namespace
 }  // namespace logitkit::python

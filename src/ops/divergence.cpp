@@ -131,14 +131,16 @@ std::vector<Named> inputs_in(const DivergenceOptions& options, const NumberOrVie
 void run_rows(Call& call, DivergenceProblem problem) {
   Workspace& workspace = call.runtime().workspace;
   const Workspace::Scope scope(workspace);
-  if (problem.beta > 0 && problem.beta < 1) {
+  const bool has_mixture = problem.beta > 0 && problem.beta < 1;
+  if (has_mixture && problem.stats_in == nullptr) {
     problem.normalizers = workspace.reserve<PairNormalizers>(problem.tokens.positions.count);
     DivergenceProblem first = problem;
+    first.stats_out = nullptr;
     first.tokens.loss.data = nullptr;
     first.tokens.grad.data = nullptr;
     call.run(&Backend::divergence, first);
-    problem.reads_mixture = true;
   }
+  problem.reads_mixture = has_mixture;
   call.run(&Backend::divergence, problem);
 }
 
@@ -194,6 +196,15 @@ void divergence_call(Context& context, const char* op, DivergenceRequest request
   if (request.grad) request.grad = call.output_like("grad", *request.grad, request.student);
   DivergenceProblem problem = plan(call, request, classes, options);
   apply_temperature(call, options.temperature, problem);
+  const DType real = real_dtype(request.student.dtype);
+  const Dims stats_shape{problem.tokens.positions.count, kDivergenceStats};
+  if (request.stats_out) {
+    problem.stats_out = memory_of(call.output("stats", *request.stats_out, real, stats_shape));
+  }
+  if (request.stats_in) {
+    call.check_tensor("stats", *request.stats_in, real, stats_shape);
+    problem.stats_in = memory_of(*request.stats_in);
+  }
   std::vector<Named> inputs = inputs_in(options, request.upstream);
   inputs.insert(inputs.end(), {student, teacher});
   call.check_all_apart({{{"loss", request.loss}, {"grad", request.grad}}}, inputs);

@@ -17,6 +17,9 @@ struct DivergenceRequest {
   std::optional<View> loss{};
   std::optional<View> grad{};
   NumberOrView upstream = 1.0;
+  // Dense, with shape (positions, kDivergenceStats). Forward saves them for backward.
+  std::optional<View> stats_out{};
+  std::optional<ConstView> stats_in{};
 };
 
 void divergence_call(Context& context, const char* op, DivergenceRequest request,

@@ -16,6 +16,9 @@ struct PairNormalizers {
   double log_ratio;  // log(the student's sum of exponentials / the teacher's).
 };
 
+// Forward saves this many numbers for each position, as a SavedDivergence (rules/divergence.h).
+inline constexpr int64_t kDivergenceStats = 6;
+
 struct DivergenceProblem {
   // A mask has no gradient, so the teacher's strides take that place in `tokens.positions`.
   static constexpr int kTeacherOperand = CrossEntropyProblem::kTargetGrad;
@@ -33,6 +36,9 @@ struct DivergenceProblem {
   bool reads_mixture;
   // If not null, a dense array in the student's Real type for its entropy. The first run writes it.
   Memory<void> entropies;
+  // The last run of forward may save its statistics. With them, backward is one run without a scan.
+  Memory<void> stats_out;
+  Memory<const void> stats_in;
 
   // The side whose probabilities weigh the terms of a KL.
   LK_HOST_DEVICE int weighing_side() const { return beta == 1 ? kStudent : kTeacher; }

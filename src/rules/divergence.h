@@ -42,6 +42,15 @@ struct DivergenceGradient {
   Real offset;
 };
 
+// All that the gradient needs to know of a position's two rows.
+template <class Real>
+struct SavedDivergence {
+  Real max[2];
+  Real log_ratio;
+  DivergenceGradient<Real> gradient;  // For an upstream gradient of 1.
+};
+static_assert(sizeof(SavedDivergence<float>) == kDivergenceStats * sizeof(float));
+
 template <class Real>
 struct DivergenceRules {
   LogitMap<Real> maps[2];
@@ -59,9 +68,12 @@ struct DivergenceRules {
 
 // Finishes position `index`. Its results are written only if `writes`, and are 0 unless it counts.
 template <class Real>
-LK_HOST_DEVICE DivergenceGradient<Real> finish_divergence(const DivergenceProblem& problem,
-                                                          int64_t index, bool counts,
-                                                          const PairStats& stats, bool writes) {
+LK_HOST_DEVICE SavedDivergence<Real> finish_divergence(const DivergenceProblem& problem,
+                                                       int64_t index, bool counts,
+                                                       const PairStats& stats, bool writes) {
+  if (problem.stats_in != nullptr) {
+    return static_cast<const SavedDivergence<Real>*>(problem.stats_in)[index];
+  }
   using Tokens = CrossEntropyProblem;
   const Tokens& tokens = problem.tokens;
   const auto others = [&](int side) {
@@ -106,14 +118,30 @@ LK_HOST_DEVICE DivergenceGradient<Real> finish_divergence(const DivergenceProble
       static_cast<Real*>(problem.entropies)[index] = static_cast<Real>(counts ? entropy : 0);
     }
   }
+  const auto real = [&](double value) { return static_cast<Real>(counts ? value : 0); };
+  const SavedDivergence<Real> saved{
+      {real(stats.max[kStudent]), real(stats.max[kTeacher])},
+      real(log_ratio),
+      {{real(unit.exp_scale[kStudent]), real(unit.exp_scale[kTeacher])}, real(unit.offset)}};
+  if (writes && problem.stats_out != nullptr) {
+    static_cast<SavedDivergence<Real>*>(problem.stats_out)[index] = saved;
+  }
+  return saved;
+}
+
+// Multiplies the gradient of position `index` by its upstream gradient and the reduction's factor.
+template <class Real>
+LK_HOST_DEVICE DivergenceGradient<Real> scaled_gradient(const DivergenceProblem& problem,
+                                                        int64_t index,
+                                                        const DivergenceGradient<Real>& unit) {
+  const CrossEntropyProblem& tokens = problem.tokens;
   if (tokens.grad.data == nullptr) return {};
-  const double upstream =
-      gradient_scale(tokens, 0) *
-      load_number(tokens.upstream, offset_of(tokens.positions, Tokens::kUpstream, index));
-  if (!problem.reads_mixture && problem.weighing_side() == kTeacher) unit.offset *= upstream;
-  return {{static_cast<Real>(upstream * unit.exp_scale[kStudent]),
-           static_cast<Real>(upstream * unit.exp_scale[kTeacher])},
-          static_cast<Real>(unit.offset)};
+  const int64_t at = offset_of(tokens.positions, CrossEntropyProblem::kUpstream, index);
+  const double upstream = gradient_scale(tokens, 0) * load_number(tokens.upstream, at);
+  const auto scaled = [&](Real value) { return static_cast<Real>(upstream * value); };
+  const bool is_forward_kl = !problem.reads_mixture && problem.weighing_side() == kTeacher;
+  return {{scaled(unit.exp_scale[kStudent]), scaled(unit.exp_scale[kTeacher])},
+          is_forward_kl ? scaled(unit.offset) : unit.offset};
 }
 
 }  // namespace logitkit

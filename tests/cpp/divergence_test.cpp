@@ -3,7 +3,9 @@
 
 #include <cmath>
 
+#include "ops/divergence.h"
 #include "oracle/softmax.h"
+#include "problems/divergence.h"
 #include "support/backend.h"
 #include "support/head.h"
 #include "support/matmul.h"
@@ -75,6 +77,21 @@ class Divergence : public BackendTest {
     divergence(context(), student, teacher, alone, options);
     divergence_with_grad(context(), student, teacher, loss, grad, options, upstream);
     EXPECT_TRUE(all_close(alone.values(), loss.values(), 0));
+
+    // As autograd calls it: backward takes the statistics that forward saved.
+    Tensor stats = empty({element_count(positions), kDivergenceStats}, real);
+    Tensor later = empty(shape, student.dtype());
+    divergence_call(context(), "forward",
+                    {.student = student, .teacher = teacher, .loss = alone, .stats_out = stats},
+                    options);
+    divergence_call(context(), "backward",
+                    {.student = student,
+                     .teacher = teacher,
+                     .grad = later,
+                     .upstream = upstream,
+                     .stats_in = stats},
+                    options);
+    EXPECT_TRUE(all_close(later.values(), grad.values(), 0));
     return {loss.values(), grad.values()};
   }
 

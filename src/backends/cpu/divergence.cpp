@@ -138,7 +138,8 @@ class Divergence final : public RowOperator<Real> {
 
   void run(Runtime& runtime) const {
     const auto reduce = [&](const auto& formulas) {
-      reduce_rows(runtime, *this, formulas, true, formulas, problem_.tokens.grad.data != nullptr);
+      reduce_rows(runtime, *this, formulas, scans(), formulas,
+                  problem_.tokens.grad.data != nullptr);
     };
     if (problem_.reads_mixture) return reduce(Mixture<Real>{{rules_}});
     reduce(Kl<Real>{{rules_}, problem_.weighing_side()});
@@ -147,7 +148,7 @@ class Divergence final : public RowOperator<Real> {
   void open(RowTile<Real>& tile) const override {
     tile.locate(problem_.tokens.positions, tile.index, this->tile_size());
     read_targets(problem_.tokens, tile);
-    for (int64_t p = 0; p < tile.size && problem_.reads_mixture; ++p) {
+    for (int64_t p = 0; p < tile.size && problem_.reads_mixture && scans(); ++p) {
       const PairNormalizers& row = problem_.normalizers[tile.first + p];
       for (const int side : {kStudent, kTeacher}) {
         tile.factors[side][p] = static_cast<Real>(row.max[side]);
@@ -157,23 +158,33 @@ class Divergence final : public RowOperator<Real> {
   }
 
   void finish(RowTile<Real>& tile) const override {
-    const int num_sums = problem_.reads_mixture ? Mixture<Real>::kSums : Kl<Real>::kSums;
     for (int64_t p = 0; p < tile.size; ++p) {
-      PairStats stats{};
-      for (const int side : {kStudent, kTeacher}) {
-        stats.max[side] = tile.stats.max[side][p];
-        stats.sum_exp_others[side] = tile.stats.sum_exp_others[side][p];
-      }
-      for (int j = 0; j < num_sums; ++j) stats.sums[j] = tile.stats.sums[j][p];
-      const DivergenceGradient<Real> gradient =
-          finish_divergence<Real>(problem_, tile.first + p, tile.active[p] == 1, stats, true);
+      const int64_t index = tile.first + p;
+      const SavedDivergence<Real> row = finish_divergence<Real>(
+          problem_, index, tile.active[p] == 1, scans() ? scanned(tile, p) : PairStats{}, true);
+      const DivergenceGradient<Real> gradient = scaled_gradient(problem_, index, row.gradient);
+      for (const int side : {kStudent, kTeacher}) tile.stats.max[side][p] = row.max[side];
       set_gradient(tile, p, gradient.exp_scale[kStudent], Real{0});
       tile.exp_scale[kTeacher][p] = gradient.exp_scale[kTeacher];
       tile.factors[0][p] = gradient.offset;
+      tile.factors[Mixture<Real>::kLogRatio][p] = row.log_ratio;
     }
   }
 
  private:
+  bool scans() const { return problem_.stats_in == nullptr; }
+
+  PairStats scanned(const RowTile<Real>& tile, int64_t p) const {
+    PairStats stats{};
+    for (const int side : {kStudent, kTeacher}) {
+      stats.max[side] = tile.stats.max[side][p];
+      stats.sum_exp_others[side] = tile.stats.sum_exp_others[side][p];
+    }
+    const int num_sums = problem_.reads_mixture ? Mixture<Real>::kSums : Kl<Real>::kSums;
+    for (int j = 0; j < num_sums; ++j) stats.sums[j] = tile.stats.sums[j][p];
+    return stats;
+  }
+
   const DivergenceProblem& problem_;
   DivergenceRules<Real> rules_;
 };

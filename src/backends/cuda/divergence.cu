@@ -22,17 +22,14 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
     DivergenceProblem problem;
     DivergenceRules<Real> rules;
   };
-  struct Factors {
-    Real max[2];
-    DivergenceGradient<Real> gradient;
-  };
+  using Factors = SavedDivergence<Real>;  // But its gradient is that of scaled_gradient.
 
   __device__ DivergenceRow(const Args& args, int64_t row)
       : problem_(args.problem), rules_(args.rules), row_(row) {
     const AxisTensor<const void>& mask = tokens().target;
     counts_ = is_counted(tokens().ids, load_integer(mask.data, mask.dtype, at(Tokens::kTarget)));
     teacher_offset_ = at(DivergenceProblem::kTeacherOperand);
-    if (!problem_.reads_mixture) return;
+    if (!problem_.reads_mixture || problem_.stats_in != nullptr) return;
     const PairNormalizers& whole = problem_.normalizers[row];
     row_max_[kStudent] = static_cast<Real>(whole.max[kStudent]);
     row_max_[kTeacher] = static_cast<Real>(whole.max[kTeacher]);
@@ -61,7 +58,7 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
     if (problem_.reads_mixture) {
 #pragma unroll
       for (int j = 0; j < kPack<T>; ++j) {
-        const LogRatios logs = log_ratios(s[j], t[j]);
+        const LogRatios logs = log_ratios(s[j], t[j], row_max_, log_ratio_);
         sums[kStudent] += exps[kStudent][j] * logs.student;
         sums[kTeacher] += exps[kTeacher][j] * logs.teacher;
       }
@@ -100,8 +97,9 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
     const PairStats row{{stats.max[kStudent], stats.max[kTeacher]},
                         {stats.sum_exp_others(kStudent), stats.sum_exp_others(kTeacher)},
                         {stats.sums[0], stats.sums[1], stats.sums[2]}};
-    return {{stats.max[kStudent], stats.max[kTeacher]},
-            finish_divergence<Real>(problem_, row_, counts_, row, leads)};
+    Factors factors = finish_divergence<Real>(problem_, row_, counts_, row, leads);
+    factors.gradient = scaled_gradient(problem_, row_, factors.gradient);
+    return factors;
   }
 
   __device__ void elements(const Factors& row, Values& values, PackPlace place) const {
@@ -117,7 +115,8 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
       for (int j = 0; j < kPack<T>; ++j) {
         const Real student = scaled_exp(kStudent, s[j]);
         if (problem_.reads_mixture) {
-          s[j] = student * (gradient.offset + log_ratios(s[j], t[j]).student);
+          s[j] =
+              student * (gradient.offset + log_ratios(s[j], t[j], row.max, row.log_ratio).student);
         } else if (problem_.weighing_side() == kTeacher) {
           const bool is_top = s[j] == row.max[kStudent] && t[j] == row.max[kTeacher];
           s[j] = is_top ? gradient.offset : student - scaled_exp(kTeacher, t[j]);
@@ -165,9 +164,10 @@ class DivergenceRow : public RowOperator<T, kSameDType ? 2 : 1> {
   }
 
   // The formula of Mixture::log_ratios in the CPU's divergence.cpp.
-  __device__ LogRatios log_ratios(Real student, Real teacher) const {
-    const Real d = gap(kStudent, row_max_[kStudent], student) -
-                   gap(kTeacher, row_max_[kTeacher], teacher) + log_ratio_;
+  __device__ LogRatios log_ratios(Real student, Real teacher, const Real (&max)[2],
+                                  Real log_ratio) const {
+    const Real d =
+        gap(kStudent, max[kStudent], student) - gap(kTeacher, max[kTeacher], teacher) + log_ratio;
     const Real own = d > 0 ? rules_.shares[kTeacher] : rules_.shares[kStudent];
     const Real other = d > 0 ? rules_.shares[kStudent] : rules_.shares[kTeacher];
     const Real r = fast_exp2(-std::abs(d) * kLog2E<Real>);
@@ -192,7 +192,10 @@ void run_rows(Runtime& runtime, const DivergenceProblem& problem) {
       Spans::of<T>(tokens.positions.count, tokens.num_classes, tokens.classes_are_inner);
   RowReduction<DivergenceRow<T, kSameDType>>(
       runtime,
-      {{problem, DivergenceRules<RealOf<T>>::of(problem)}, spans, true, tokens.wants_grads()},
+      {{problem, DivergenceRules<RealOf<T>>::of(problem)},
+       spans,
+       problem.stats_in == nullptr,
+       tokens.wants_grads()},
       tokens.logits.stride == 1 && (problem.teacher.stride == 1 || !kSameDType))
       .run();
 }

@@ -135,6 +135,8 @@ void list(Mirror& mirror, DivergenceProblem& p) {
   mirror.add_rows(p.teacher, over(p.tokens.positions, p.kTeacherOperand), p.tokens.num_classes);
   mirror.add(p.normalizers, along(count));
   mirror.add(p.entropies, sizeof(float), along(count));
+  mirror.add(p.stats_in, sizeof(float), along(kDivergenceStats * count));
+  mirror.add(p.stats_out, sizeof(float), along(kDivergenceStats * count));
 }
 
 void list(Mirror& mirror, TokenChoice& p) {

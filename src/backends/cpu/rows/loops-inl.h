@@ -450,6 +450,7 @@ class WriteLoops final : public Write<Real> {
       : maps_(op.maps), scan_(scan), formula_(formula) {
     this->num_inputs = Formula::kInputs;
     this->num_logit_inputs = kLogits;
+    this->is_lean = kAreLean<Formula>;
     this->reads_only_exps = Formula::kReadsOnlyExps;
     this->is_logits_gradient = Formula::kIsLogitsGradient;
   }

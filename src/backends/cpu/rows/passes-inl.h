@@ -45,8 +45,9 @@ struct Job {
                     write != nullptr ? write->num_inputs : 0);
   }
 
-  // Lean formulas always scan.
-  bool is_lean() const { return scan != nullptr && scan->is_lean; }
+  bool is_lean() const {
+    return scan != nullptr ? scan->is_lean : write != nullptr && write->is_lean;
+  }
   bool is_in_place() const { return op.output.tensor.data == op.inputs[0].tensor.data; }
   bool applies_cap_derivative() const { return write->is_logits_gradient && op.maps[0].has_cap(); }
 

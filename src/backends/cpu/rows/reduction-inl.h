@@ -160,6 +160,7 @@ class Write {
  public:
   int num_inputs;
   int num_logit_inputs;
+  bool is_lean;
   bool reads_only_exps;     // Of the first input, so that a scan should keep them.
   bool is_logits_gradient;  // So that a softcap multiplies it by its derivative.
 
