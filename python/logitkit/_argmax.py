@@ -95,7 +95,7 @@ def _extreme(
 ) -> ValuesAndIndices | Array:
     """Every form of max and min."""
     op = operator.definition.op
-    if other is None and _is_second_array(input, dim):
+    if other is None and _is_second_array(input, dim, keepdim):
         dim, other = None, dim
     if other is not None:
         if dim is not None or keepdim:
@@ -116,12 +116,13 @@ def _extreme(
     return result
 
 
-def _is_second_array(input: Field, dim: Field) -> bool:
-    """Beside floats, an array of one integer names an axis, as it does in every operator."""
+def _is_second_array(input: Field, dim: Field, keepdim: bool) -> bool:
+    """Beside floats, or with `keepdim`, an array of one integer names an axis."""
     if not (_arrays.is_tensor(dim) or isinstance(dim, np.ndarray)):
         return False
     is_one_number = dim.numel() == 1 if _arrays.is_tensor(dim) else dim.ndim == 0
-    return _operands.holds_integers(input) or not (is_one_number and _operands.holds_integers(dim))
+    may_be_axis = is_one_number and _operands.holds_integers(dim)
+    return not may_be_axis or (_operands.holds_integers(input) and not keepdim)
 
 
 def _fake_search(input: "Tensor", dim: int | None, keepdim: bool) -> "Tensor":

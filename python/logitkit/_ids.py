@@ -94,6 +94,9 @@ def _limit_norms(
         _options.number(op, "max_norm", max_norm),
         _options.number(op, "norm_type", norm_type),
     )
+    if isinstance(weight, (list, tuple)):
+        why = "is a list, but max_norm changes it in place, so it must be an array or a tensor."
+        raise _errors.refusal(_errors.TypeError, op, "weight", type(weight).__name__, why)
     table: Field = (
         weight.detach() if _arrays.is_tensor(weight) else _arrays.as_output(op, "weight", weight)
     )
@@ -101,13 +104,13 @@ def _limit_norms(
     if not _operands.holds_floats(rows):
         why = f"has the dtype {rows.dtype}, but max_norm needs floats."
         raise _errors.refusal(_errors.TypeError, op, "weight", str(rows.dtype), why)
-    if 0 in rows.shape:
+    if 0 in rows.shape or table.shape[0] == 0:
         return
     library = _operands.library(table)
     ids = _operands.accept(op, "input", input, table, _arrays.as_ids)
     ids = _operands.cast(ids, library.int64).reshape(-1)
     # Under deferred checks a bad id has raised nothing yet. It must leave the table as it is.
-    are_good = ((ids >= 0) & (ids < len(table))).all()
+    are_good = ((ids >= 0) & (ids < table.shape[0])).all()
     ids = ids * are_good
     rows = _operands.cast(table[ids], library.float64 if rows.itemsize == 8 else library.float32)
     norms = library.linalg.norm(rows, p, 1, True)

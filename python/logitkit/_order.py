@@ -51,7 +51,9 @@ def smallest(topk: Operator[Results], input: Field, k: int, dim: int) -> tuple[F
 def elementwise(op: str, input: Array, other: Field) -> Array:
     """The larger or the smaller of each pair of elements. The two broadcast."""
     input = _operands.accept(op, "input", input)
-    other = _operands.accept(op, "other", other, input)
+    is_typed = hasattr(other, "dtype")
+    convert = _arrays.as_floats if _operands.holds_floats(input) else _arrays.as_ids
+    other = _operands.accept(op, "other", other, input, convert)
     for name, array in ("input", input), ("other", other):
         if not (_operands.holds_floats(array) or _operands.holds_integers(array)):
             why = f"has the dtype {array.dtype}, but must hold floats or integers."
@@ -61,6 +63,8 @@ def elementwise(op: str, input: Array, other: Field) -> Array:
         shape = tuple(other.shape)
         why = f"has shape {shape}, which does not broadcast with input's {tuple(input.shape)}."
         raise _errors.refusal(_errors.ValueError, op, "other", str(shape), why)
+    if _operands.holds_floats(input) and not is_typed:
+        other = _operands.cast(other, input.dtype)  # Python's numbers widen no result.
     library = _operands.library(input)
     result = (library.maximum if op == "max" else library.minimum)(input, other)
     # NumPy returns a scalar for arrays without axes.
@@ -90,8 +94,8 @@ def _lowest(
 ) -> tuple[Field, Field]:
     """The `k` elements with the lowest keys, and their indices. Ties go by lowest index."""
     library, dim = _operands.library(input), int(dim)
-    rows = library.moveaxis(library.atleast_1d(keys), dim, -1)
+    rows = library.atleast_1d(keys).swapaxes(dim, -1)
     order = rows.argsort(stable=True) if _arrays.is_tensor(rows) else rows.argsort(kind="stable")
-    indices = library.moveaxis(order[..., :k], -1, dim)
+    indices = order[..., :k].swapaxes(dim, -1)
     indices = indices.flatten().reshape(shape)  # Dense, as the kernel's are.
     return gather(input, dim, indices), indices

@@ -98,7 +98,8 @@ def _check_shapes(input: Field, weight: Field, bias: Field, target: Field) -> No
             raise _errors.refusal(_errors.ValueError, _OP, name, str(found), why)
 
     if weight.ndim < 2:
-        require("linear_weight", weight, (1, *input.shape[-1:]), "a row for each class")
+        why = f"has shape {tuple(weight.shape)}, but must have a row for each class: shape (V, H)."
+        raise _errors.refusal(_errors.ValueError, _OP, "linear_weight", weight.ndim, why)
     tokens, outputs = tuple(input.shape[:-1]), tuple(weight.shape[:-1])
     require("input", input, (*tokens, weight.shape[-1]), "its last axis is linear_weight's")
     if bias is not None:

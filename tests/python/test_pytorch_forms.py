@@ -57,6 +57,24 @@ def test_every_form_compiles_whole(operands):
     assert_close(compiled(*operands), every_form(*operands))
 
 
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_every_form_works_under_vmap(form, operands):
+    batches = [torch.stack([tensor, tensor.flip(0)]) for tensor in operands]
+    found = parts(torch.func.vmap(form)(*batches))
+    assert_close([each[1] for each in found], parts(form(*[batch[1] for batch in batches])))
+
+
+def test_an_exported_max_norm_takes_a_table_of_any_size():
+    class Lookup(torch.nn.Module):
+        def forward(self, table):
+            return lk.embedding(IDS, table + 0, max_norm=0.5)
+
+    shapes = {"table": {0: torch.export.Dim("rows")}}
+    program = torch.export.export(Lookup(), (torch.randn(4, 3),), dynamic_shapes=shapes)
+    table = torch.randn(9, 3)
+    assert_close(program.module()(table), functional.embedding(IDS, table + 0, max_norm=0.5))
+
+
 @each_kind
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int32", "int64", "uint64"])
 def test_integers_are_compared_exactly_and_ties_go_by_lowest_index(make, dtype):
@@ -95,6 +113,18 @@ def test_elements_that_tie_for_the_whole_maximum_share_its_gradient():
 def test_one_integer_beside_floats_still_names_an_axis():
     assert lk.max(torch.eye(2), torch.tensor(1)).indices.tolist() == [0, 1]
     assert lk.max(torch.eye(2), other=torch.tensor(1)).tolist() == [[1, 1], [1, 1]]
+
+
+def test_one_integer_with_keepdim_names_an_axis_of_integers():
+    assert_close(tuple(lk.min(IDS, torch.tensor(1), True)), tuple(IDS.min(1, True)))
+
+
+@each_kind
+def test_numbers_and_lists_as_the_other_of_a_pair_keep_the_dtype(make):
+    floats, integers = make(np.float32([1, -1])), make([0, 2**53])
+    for other in 0, 0.0, [0, 0], [0.0, 0.0]:
+        assert_close(lk.max(floats, other=other), make(np.float32([1, 0])))
+    assert lk.max(integers, other=[2**53 + 1, 0]).tolist() == [2**53 + 1, 2**53]
 
 
 @pytest.mark.filterwarnings("ignore:size_average")
@@ -182,6 +212,8 @@ def head(x, target, **keywords):
         (lambda x, n: lk.logsumexp(n, (3,)), lk.ValueError, "logsumexp: dim[0] is 3"),
         (lambda x, n: lk.embedding([0], n[0], max_norm=1), lk.TypeError, "max_norm needs floats"),
         (lambda x, n: lk.embedding([0], x[0], max_norm="1"), lk.TypeError, "max_norm is '1'"),
+        (lambda x, n: lk.embedding([0], [[1.0]], max_norm=1), lk.TypeError, "changes it in place"),
+        (lambda x, n: lk.linear_cross_entropy(x, x[0, 0], x), lk.ValueError, "class: shape (V, H)"),
         (lambda x, n: lk.gather(x, 0, n * 0 + 3, sparse_grad=True), lk.IndexError, "gather: index"),
         (lambda x, n: head(x, [[3] * 4] * 4), lk.IndexError, "linear_cross_entropy: target[0, 0]"),
         (lambda x, n: head(x, [0] * 4), lk.ValueError, "target has shape (4,), but must have"),

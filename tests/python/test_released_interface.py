@@ -26,6 +26,7 @@ def test_a_python_parameter_may_gain_a_default_or_a_position_but_lose_neither():
         lambda a, b, c=1, d=2, /: None,
     ):
         assert breaks(record, _function("f", changed))
+    assert breaks(as_record(_function("f", lambda a: None)), _function("f", lambda a=0, /: None))
 
 
 def test_a_function_may_gain_only_last_parameters_with_defaults():

@@ -276,6 +276,11 @@ def test_vmap_takes_batched_ids_and_names_a_bad_one(x):
         lambda x: lk.embedding([0, 9], x).sum(),
         lambda x: lk.gather(x, 1, [[0], [9], [1]]).sum(),
         lambda x: lk.index(x, [-9, 1]).sum(),
+        lambda x: lk.index(x[:0], [9]).sum(),
+        lambda x: lk.embedding([9], x[:0]).sum(),
+        lambda x: lk.embedding([9], x[:0], max_norm=1, sparse=True).sum(),
+        lambda x: lk.gather(x[:0], 0, [[9]]).sum(),
+        lambda x: lk.gather(x[:0], 0, [[9]], sparse_grad=True).sum(),
     ],
 )
 def test_a_deferred_bad_id_never_reaches_torch(call, x):
@@ -291,6 +296,14 @@ def test_a_deferred_bad_id_never_reaches_torch(call, x):
 def test_the_teacher_has_no_derivative(x):
     for derivative in func.jacrev, func.jacfwd:
         assert not derivative(lambda teacher: lk.divergence(x.sin(), teacher))(x).any()
+
+
+def test_a_tangent_of_an_option_is_refused(x):
+    one = torch.ones(())
+    with pytest.raises(lk.ValueError, match="token_logprobs: temperature has a tangent"):
+        func.jvp(lambda value: lk.token_logprobs(x, CLASSES, temperature=value), (one,), (one,))
+    with forward_ad.dual_level(), pytest.raises(lk.ValueError, match="logit_scale has a tangent"):
+        lk.cross_entropy(x, CLASSES, logit_scale=forward_ad.make_dual(one, one))
 
 
 def test_third_derivatives_exist(x):
@@ -347,6 +360,25 @@ def test_an_exported_program_has_the_same_results_and_gradients(strict, x):
     for found, expected in zip(program.module()(other), AllCases()(other), strict=True):
         assert_close(found, expected)
         assert_close(*(torch.autograd.grad(y.sin().sum(), other) for y in (found, expected)))
+
+
+def test_an_exported_program_may_be_transformed(x):
+    program, tangent = torch.export.export(AllCases(), (x,)).module(), torch.randn_like(x)
+
+    def derivatives(module):
+        def objective(x):
+            return torch.cat(module(x)).sin().sum()
+
+        with forward_ad.dual_level():
+            forward = forward_ad.unpack_dual(objective(forward_ad.make_dual(x, tangent))).tangent
+        return (
+            forward,
+            func.jvp(module, (x,), (tangent,)),
+            func.jvp(func.grad(objective), (x,), (tangent,)),
+            func.vmap(func.grad(objective))(torch.stack([x, tangent])),
+        )
+
+    assert_close(derivatives(program), derivatives(AllCases()))
 
 
 class TinyModel(torch.nn.Module):

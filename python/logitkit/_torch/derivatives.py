@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from logitkit import _operands
 from logitkit._definition import Arguments, Definition, Gradients
-from logitkit._torch import formulas
+from logitkit._torch import formulas, tensors
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 Results: TypeAlias = Tensor | Tensors
@@ -24,6 +24,14 @@ def are_transformed() -> bool:
     if forward_ad._current_level >= 0:
         return True
     return torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+
+
+def are_wanted_of(values: Iterable[object]) -> bool:
+    """Whether forward mode, or the innermost transform, differentiates one of these arguments."""
+    if not are_transformed():
+        return False
+    records = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+    return any(tensors.has_tangent(x) or (records and tensors.requires_grad(x)) for x in values)
 
 
 def are_wanted_of_backward() -> bool:

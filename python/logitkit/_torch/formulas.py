@@ -64,6 +64,11 @@ def _with_an_axis(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() else tensor.unsqueeze(0)
 
 
+def _with_an_entry(table: Tensor, dim: int) -> Tensor:
+    """An empty axis gets a zero, for the bad ids that `in_range` sends to entry 0."""
+    return table.sum(dim, keepdim=True) if table.shape[dim] == 0 else table
+
+
 def _one_hot(ids: Tensor, rows: Tensor) -> Tensor:
     return ids == torch.arange(rows.shape[-1], device=rows.device)
 
@@ -297,13 +302,15 @@ def embedding(weight: Tensor, input: Tensor, padding_idx: int | None, **_: objec
         parts = [embedding(part, input, padding_idx) for part in (weight.real, weight.imag)]
         return torch.complex(*parts)
     ids, is_inside = in_range(input, weight.shape[0])
-    return _unless_skipped(is_inside, functional.embedding(ids, _real(weight), padding_idx))
+    table = _with_an_entry(_real(weight), 0)
+    return _unless_skipped(is_inside, functional.embedding(ids, table, padding_idx))
 
 
 def index_select(input: Tensor, index: Tensor, dim: int, **_: object) -> Tensor:
     table = _with_an_axis(_real(input)).movedim(dim, -1)
     ids, is_inside = in_range(index.flatten(), table.shape[-1])
-    return torch.where(is_inside, table.index_select(-1, ids), 0).movedim(-1, dim)
+    selected = _with_an_entry(table, -1).index_select(-1, ids)
+    return torch.where(is_inside, selected, 0).movedim(-1, dim)
 
 
 def gather(input: Tensor, index: Tensor, dim: int, **_: object) -> Tensor:
@@ -311,7 +318,7 @@ def gather(input: Tensor, index: Tensor, dim: int, **_: object) -> Tensor:
     if index.numel() == 0:  # It may then have any shape.
         return table.flatten()[:0]
     ids, is_inside = in_range(_with_an_axis(index), table.shape[dim])
-    return torch.where(is_inside, table.gather(dim, ids), 0)
+    return torch.where(is_inside, _with_an_entry(table, dim).gather(dim, ids), 0)
 
 
 def index(input: Tensor, key: Tensor, **_: object) -> Tensor:

@@ -87,7 +87,7 @@ class DifferentiableOperator(TorchOperator):
         if definition.fake is not None:
             self._formula = derivatives.Formula(definition, gradients)
             self.registered = registration.register(
-                definition, self._setup_context, self._differentiate
+                definition, self._setup_context, self._differentiate, self._run_with_formula
             )
             self._registered_backward = registration.register(self.backward)
         self._apply = self._make_function().apply
@@ -115,6 +115,10 @@ class DifferentiableOperator(TorchOperator):
         is_wanted = derivatives.are_transformed() or self._learns_weight(arguments)
         if self._formula is None or not is_wanted:
             return super().dispatch(arguments)
+        return self._run_with_formula(arguments)
+
+    def _run_with_formula(self, arguments: Arguments) -> object:
+        assert self._formula is not None
         constants = dict(zip(arguments, derivatives.detached(arguments.values()), strict=True))
         # No gradient is wanted of the kernel.
         for name in arguments:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from logitkit._definition import Definition
+from logitkit._definition import Arguments, Definition
 from logitkit._kinds import Kind
-from logitkit._torch import floats, tensors
+from logitkit._torch import derivatives, floats, tensors
 
 _SCHEMA_TYPES = {
     "array": "Tensor",
@@ -30,18 +30,20 @@ def register(
     definition: Definition,
     save: Callable[..., None] | None = None,
     differentiate: Callable[..., object] | None = None,
+    run_with_formula: Callable[[Arguments], object] | None = None,
 ) -> Callable[..., object]:
     """Returns a function that takes the arguments by position and calls the registered operator.
 
     An operator with numbers among its settings is registered a second time, with tensors in their
     place, for numbers that change between compiled calls (floats.py).
+    `run_with_formula` serves the calls whose derivatives `save` and `differentiate` cannot give.
     """
-    usual = _register(definition, False, save, differentiate)
+    usual = _register(definition, False, save, differentiate, run_with_formula)
     kinds = definition.parameters.values()
     places = [i for i, kind in enumerate(kinds) if kind.form == "number"]
     if not places:
         return usual
-    changing = _register(definition, True, save, differentiate)
+    changing = _register(definition, True, save, differentiate, run_with_formula)
 
     def call(*values: object) -> object:
         for i in places:
@@ -75,6 +77,7 @@ def _register(
     has_changing_floats: bool,
     save: Callable[..., None] | None,
     differentiate: Callable[..., object] | None,
+    run_with_formula: Callable[[Arguments], object] | None,
 ) -> Callable[..., object]:
     parameters = definition.parameters
 
@@ -108,10 +111,27 @@ def _register(
     operator.register_vmap(functools.partial(_for_each_example, operator))
     if differentiate is not None:
         operator.register_autograd(differentiate, setup_context=setup_context)
+    if run_with_formula is not None:
+        _divert_transforms(operator, list(parameters), run_with_formula)
     if not definition.results:  # A compiler would otherwise remove the call.
         operator.register_effect(EffectType.ORDERED)
     _keep_registered_at_exit(operator)
     return operator
+
+
+def _divert_transforms(
+    operator: Any, names: Sequence[str], run_with_formula: Callable[[Arguments], object]
+) -> None:
+    """An exported program calls the operator itself, where torch would drop every tangent."""
+
+    def autograd(usual: Any, keyset: object, *values: object) -> object:
+        if not derivatives.are_wanted_of(values):
+            return usual.call_boxed(keyset, *values)
+        return _with_absent(run_with_formula(dict(zip(names, values, strict=True))), values[0])
+
+    for key in "AutogradCPU", "AutogradCUDA", "AutogradMPS":
+        kernel = functools.partial(autograd, torch.library.get_kernel(operator._qualname, key))
+        operator._lib.impl(operator._name, kernel, key, with_keyset=True)
 
 
 def _for_each_example(

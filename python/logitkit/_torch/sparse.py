@@ -19,6 +19,8 @@ def embedding(
     scale_grad_by_freq: bool,
     sparse: bool,
 ) -> Tensor:
+    if weight.shape[0] == 0 and input.numel() > 0:
+        return _of_empty_table(checked, weight)
     ids, is_inside = in_range(input, weight.shape[0])
     rows = functional.embedding(
         ids, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse
@@ -27,5 +29,12 @@ def embedding(
 
 
 def gather(checked: Tensor, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if input.numel() == 0 and index.numel() > 0:
+        return _of_empty_table(checked, input)
     ids, is_inside = in_range(index, input.shape[dim] if input.dim() else 1)
     return torch.where(is_inside, input.gather(dim, ids, sparse_grad=True), checked)
+
+
+def _of_empty_table(checked: Tensor, table: Tensor) -> Tensor:
+    """Every id is bad, and no entry can stand in for it. Backward must still reach the table."""
+    return checked + table.sum() if table.requires_grad else checked

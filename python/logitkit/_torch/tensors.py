@@ -25,6 +25,7 @@ def accept(op: str, name: str, value: object, kind: Kind, first: object) -> obje
         return dense(op, name, value)
     if kind.form == "output":
         return as_output(op, name, value)
+    refuse_tangent(op, name, value)
     return (float_dtype if kind.form == "dtype" else kind.convert)(op, name, value)
 
 
@@ -55,10 +56,14 @@ def dense(op: str, name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def refuse_tangent(op: str, name: str, value: object) -> None:
+def has_tangent(value: object) -> bool:
     is_possible = forward_ad._current_level >= 0 and isinstance(value, Tensor)
-    if is_possible and forward_ad.unpack_dual(value).tangent is not None:
-        why = "has a tangent, but forward-mode differentiation is not supported."
+    return is_possible and forward_ad.unpack_dual(value).tangent is not None
+
+
+def refuse_tangent(op: str, name: str, value: object) -> None:
+    if has_tangent(value):
+        why = "has a tangent, but forward-mode differentiation is not supported for it."
         raise _errors.refusal(_errors.ValueError, op, name, None, why)
 
 

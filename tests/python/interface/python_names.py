@@ -48,10 +48,15 @@ def _with_later_defaults(name, listed, optional):
     """A parameter that was required may have gained a default."""
     texts = []
     for required in range(len(listed) - optional, len(listed) + 1):
-        spelled = [one.partition("=")[0] for one in listed[:required]] + listed[required:]
+        spelled = [_without_default(one) for one in listed[:required]] + listed[required:]
         fact = signature(name, spelled, len(listed) - required)
         texts += [fact.text, *fact.earlier_texts]
     return Fact(name, texts[0], tuple(texts[1:]))
+
+
+def _without_default(spelled):
+    name, has_default, default = spelled.partition("=")
+    return name + " by position" * bool(has_default and default.endswith(" by position"))
 
 
 def _class(name, cls):
