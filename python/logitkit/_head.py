@@ -22,9 +22,9 @@ class Names(NamedTuple):
     bias: str
 
 
-TENSORS = Names("input", "linear_weight", "linear_bias")
-STUDENT = Names("student_hidden", "student_weight", "student_bias")
-TEACHER = Names("teacher_hidden", "teacher_weight", "teacher_bias")
+TENSORS: Names = Names("input", "linear_weight", "linear_bias")
+STUDENT: Names = Names("student_hidden", "student_weight", "student_bias")
+TEACHER: Names = Names("teacher_hidden", "teacher_weight", "teacher_bias")
 
 # NumPy cannot add a product to an array, so it goes through a temporary of this many columns.
 _ADDED_COLUMNS = 2048

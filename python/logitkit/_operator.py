@@ -49,8 +49,8 @@ class Operator(Generic[_Function]):
         binding: str | None = None,
         compose: Callable[..., object] | None = None,
     ) -> None:
-        self.compose = compose
-        self.definition = Definition(
+        self.compose: Callable[..., object] | None = compose
+        self.definition: Definition = Definition(
             name,
             parameters,
             results,
