@@ -109,6 +109,42 @@ def test_takes_the_loss_functions_keywords(device, batch):
     assert_same_training(patched(device=device), tiny(device=device), {**batch, **extra})
 
 
+@pytest.mark.parametrize("count", [None, torch.tensor(0)])
+def test_a_batch_without_labels_leaves_the_gradients_zero(count, device, batch):
+    batch = {**batch, "labels": torch.full_like(batch["labels"], -100), "num_items_in_batch": count}
+    ours, theirs = (loss_and_grads(make(device=device), batch) for make in (patched, tiny))
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    assert not any(grad.any() for grad in ours[1])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_takes_int32_labels(training, device, batch):
+    loss = patched(device=device).train(training)(**{**batch, "labels": batch["labels"].int()}).loss
+    torch.testing.assert_close(loss, tiny(device=device)(**batch).loss)
+
+
+def test_a_direct_call_of_forward_or_the_loss_function_has_statistics(device, batch):
+    model, expected = patched(device=device, return_stats=True), tiny(device=device)(**batch)
+    assert model(**batch).logits is None
+    stats = lk.hf.last_stats(model)
+    for call in (
+        lambda: model.forward(**batch).loss,
+        lambda: model.loss_function(expected.logits, batch["labels"], 97),
+    ):
+        model(batch["input_ids"][:1], labels=batch["labels"][:1])
+        assert call() == expected.loss
+        torch.testing.assert_close(lk.hf.last_stats(model), stats)
+    batch["labels"][1, 2] = 97
+    with pytest.raises(lk.IndexError, match=r"labels\[1, 2\] is 97"):
+        model.forward(**batch)
+
+
+def test_a_copy_follows_a_loss_type_that_is_set_after_the_patch():
+    model, original = pickle.loads(pickle.dumps(copy.deepcopy(patched("gpt2")))), tiny("gpt2")
+    model.loss_type = original.loss_type = "ForMaskedLM"
+    assert_same_training(model, original, examples(2))
+
+
 def test_patching_runs_nothing_and_disturbs_nothing():
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES)).train()
     model.transformer.forward = None
@@ -199,6 +235,33 @@ def test_an_interrupted_call_leaves_the_next_one_fused():
     assert type(model.lm_head(torch.zeros(3, 16))) is torch.Tensor
 
 
+def test_unpatch_ends_an_interrupted_call():
+    model = patched()
+    interrupt = mock.patch.object(torch.nn.functional, "pad", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        model(**examples(2))
+    lk.hf.unpatch(model)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+class SelfDistilling(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **_):
+        if labels is not None:
+            with torch.no_grad():
+                input_ids = self(input_ids).logits.argmax(-1)
+        return super().forward(input_ids, labels=labels, use_cache=False)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_calls_itself_is_fused(compiled):
+    original = SelfDistilling(tiny().config)
+    model = copy.deepcopy(original)
+    lk.hf.patch(model)
+    run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    assert run(**examples(2)).logits is None
+    assert_same_training(run, original, examples(2))
+
+
 def rwkv():
     torch.manual_seed(0)
     config = transformers.RwkvConfig(vocab_size=97, hidden_size=16, num_hidden_layers=7)
@@ -266,7 +329,7 @@ def test_a_saved_model_is_the_plain_one(tmp_path):
 
 def test_unpatch_leaves_no_trace():
     model = patched()
-    lk.hf.patch(model, logits="never")
+    lk.hf.patch(model, logits="never", return_stats=True)
     lk.hf.unpatch(model)
     assert b"logitkit" not in pickle.dumps(model)
 
@@ -300,6 +363,22 @@ def test_a_peft_model_is_fused(saved):
         output = model(**examples(2))
     assert output.logits is None
     torch.testing.assert_close(output.loss, tiny()(**examples(2)).loss)
+
+
+def test_a_saved_head_that_peft_ties_again_is_fused():
+    options = {"modules_to_save": ["lm_head", "embed_tokens"], "ensure_weight_tying": True}
+    model, original = (adapted(tiny(tie_word_embeddings=True), **options) for _ in range(2))
+    assert lk.hf.patch(model).fused and model(**examples(2)).logits is None
+    assert_same_training(model, original, examples(2))
+
+
+def test_the_model_within_a_patched_wrapper_can_be_patched_and_unpatched():
+    model, batch = adapted(tiny()), examples(2)
+    lk.hf.patch(model, z_loss=0.1)
+    lk.hf.patch(model.get_base_model())
+    assert model(**batch).logits is None and lk.hf.last_report(model).fused
+    lk.hf.unpatch(model.get_base_model())
+    torch.testing.assert_close(model(**batch).logits, adapted(tiny())(**batch).logits)
 
 
 def test_an_adapter_on_the_head_takes_the_unfused_loss():

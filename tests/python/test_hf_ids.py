@@ -28,6 +28,46 @@ def test_bad_ids_are_named_as_the_caller_knows_them(device):
     assert_same_training(model, tiny(device=device), batch)
 
 
+@pytest.mark.parametrize("kind", ["t5", "bart", "whisper"])
+def test_a_bad_id_of_a_decoder_is_named_as_the_caller_gave_it(kind, device):
+    model, batch = patched(kind, device), batch_on(device, kind)
+    bad = batch["labels"].clamp(min=0)
+    bad[1, 2] = 97
+    for name in "labels", "decoder_input_ids":
+        with pytest.raises(lk.IndexError, match=rf": {name}\[1, 2\] is 97"):
+            model(**{**batch, name: bad})
+
+
+def test_a_bad_shifted_label_is_named_so():
+    batch = examples(2)
+    shifted = batch["labels"].clone()
+    shifted[1, 2] = 97
+    with pytest.raises(lk.IndexError, match=r"shift_labels\[1, 2\] is 97"):
+        patched()(**batch, shift_labels=shifted)
+
+
+def test_bad_ids_are_named_under_a_learned_prompt_and_trainable_tokens():
+    peft = pytest.importorskip("peft")
+    for config in (
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[3, 4]),
+    ):
+        model, original = (peft.get_peft_model(tiny(), config) for _ in range(2))
+        assert lk.hf.patch(model).checks_input_ids
+        assert_same_training(model, original, examples(2))
+        for name in "input_ids", "labels":
+            batch = examples(2)
+            batch[name][1, 2] = 97
+            with pytest.raises(lk.IndexError, match=rf": {name}\[1, 2\] is 97"):
+                model(**batch)
+
+
+def test_a_parametrized_table_is_reported_as_not_checked():
+    model = tiny()
+    torch.nn.utils.parametrizations.weight_norm(model.get_input_embeddings())
+    assert not lk.hf.patch(model).checks_input_ids
+
+
 @pytest.mark.parametrize(
     ("kind", "words"),
     [

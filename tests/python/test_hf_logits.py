@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 
 import pytest
@@ -333,6 +334,22 @@ def test_the_result_is_the_models_own_where_only_forward_is_compiled(finish):
     model.forward = torch.compile(model.forward, backend="eager")
     with expecting(CASES[finish]):
         assert_same_backward(model, original)
+
+
+@torch._dynamo.config.patch(run_gc_after_compile=False)
+def test_garbage_does_not_count_as_stored_logits_in_a_call_that_compiles():
+    def finish(model, hidden, loss):
+        cycle = [model.lm_head(hidden)]  # The compiler leaves such cycles, but not every time.
+        cycle.append(cycle)
+        return loss(cycle[0]) + torch.compile(lambda x: x.sum(), backend="eager")(hidden)
+
+    model, _ = custom(finish)
+    gc.disable()
+    try:
+        model(**examples(2))
+    finally:
+        gc.enable()
+    assert lk.hf.last_report(model).fused
 
 
 def test_stored_logits_are_plain_and_of_the_weights_at_the_call():

@@ -1,6 +1,7 @@
 """lk.hf.score against the log-softmax of the model's own logits."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +51,28 @@ def test_an_unpatched_model_is_left_as_it_was_even_after_a_bad_label():
     torch.testing.assert_close(tuple(scores), expected_scores(model, batch))
 
 
+def test_a_module_that_changes_with_its_mode_is_changed_back():
+    class Merging(torch.nn.Module):
+        """Like loralib's layers, which merge their adapter for eval mode."""
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = tiny()
+    model.model.adapter = Merging()
+    score(model, examples(2))
+    assert not model.model.adapter.is_merged
+
+
+@pytest.mark.parametrize("make", [tiny, patched])
+def test_an_interrupt_leaves_no_mode_behind(make):
+    interrupt = mock.patch.object(torch.nn.functional, "pad", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        score(make(), examples(2))
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
 def test_a_patch_neither_changes_the_scores_nor_is_changed():
     model, batch = patched(label_smoothing=0.2, return_stats=True), examples(2)
     loss, stats = model(**batch).loss, lk.hf.last_stats(model)
@@ -80,6 +103,10 @@ def test_refuses_bad_labels_and_a_loss_that_is_no_cross_entropy():
         lk.hf.score(model, ids, ids.tolist())
     with pytest.raises(lk.ValueError, match=r"labels has the shape \(12,\)"):
         lk.hf.score(model, ids, ids[0])
+    with pytest.raises(lk.TypeError, match="input_ids is of type list"):
+        lk.hf.score(model, ids.tolist(), ids)
+    with pytest.raises(lk.ValueError, match=r"input_ids has the shape \(2, 12\).* 4 rows"):
+        lk.hf.score(model, ids, ids.view(4, 6))
     model.loss_function = lambda logits, **_: logits.mean()
     with pytest.raises(lk.ValueError, match="cannot be scored"), pytest.warns(match="for mean"):
         lk.hf.score(model, ids, ids)

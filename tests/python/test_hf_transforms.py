@@ -24,11 +24,12 @@ def nothing_compiled():
     torch.compiler.reset()
 
 
-def test_compiles_whole(device):
-    model = torch.compile(patched("gemma2", device), fullgraph=True, backend="aot_eager")
+@pytest.mark.parametrize("kind", ["gemma2", "gpt2"])
+def test_compiles_whole(kind, device):
+    model = torch.compile(patched(kind, device), fullgraph=True, backend="aot_eager")
     batch = batch_on(device)
     assert model(**batch).logits is None
-    assert_same_training(model, tiny("gemma2", device), batch)
+    assert_same_training(model, tiny(kind, device), batch)
     batch["input_ids"][1, 2] = 97
     with pytest.raises(lk.IndexError, match=r"\[1, 2\] is 97"):
         model(**batch)

@@ -12,12 +12,12 @@ from logitkit import _errors, _options
 from logitkit._head import budget
 from logitkit._linear_cross_entropy import TokenStats
 from logitkit._torch.tensors import PLAIN_TYPES, aligned, float_dtype
-from logitkit.hf import _obstacles, _sharded, _tables
+from logitkit.hf import _loss_function, _obstacles, _sharded, _tables
 from logitkit.hf._compile import WholeCall
 from logitkit.hf._generate import generate
 from logitkit.hf._loss import Loss
-from logitkit.hf._patch import TRL_HEAD, Patch
-from logitkit.hf._score import Scorer, TokenScores
+from logitkit.hf._patch import TRL_HEAD, Patch, end_interrupted_calls
+from logitkit.hf._score import Scorer, TokenScores, check_ids
 
 __all__ = ["PatchReport", "generate", "last_report", "last_stats", "patch", "score", "unpatch"]
 
@@ -77,6 +77,7 @@ def patch(
     unpatch(model)
     hooks = Patch(inner, loss, logits)
     hooks.hook(model, inner)
+    _loss_function.wrap(inner, loss)
     hooks.scale, hooks.cap = _declared_scale_and_cap(inner.config.get_text_config(decoder=True))
     if logits == "always":
         hooks.reason = hooks.unfused_by_choice()
@@ -87,15 +88,19 @@ def patch(
         for layer in _obstacles.layers(inner.get_output_embeddings()):
             weight: Any = layer.weight
             if type(weight) in PLAIN_TYPES:
-                weight.data = aligned(weight.data)  # Once, and not in every call.
+                weight.data = aligned(weight.data)  # Otherwise each call would copy it.
     return last_report(model)
 
 
 def unpatch(model: Module) -> None:
     """Undoes `patch`. It does nothing to a model that is not patched."""
     for module in model.modules():
+        end_interrupted_calls(module)
+        if (hooks := _patch_on(module)) is not None:
+            hooks.is_undone = True
         if isinstance(vars(module).get("__call__"), WholeCall):
             del vars(module)["__call__"]
+        _loss_function.unwrap(module)
         for registered in module._forward_pre_hooks, module._forward_hooks:
             for key in [key for key, hook in registered.items() if _obstacles.is_ours(hook)]:
                 del registered[key]
@@ -146,29 +151,23 @@ def score(
         False at -100, and at t = 0 for a causal model, which does not predict its first token.
     """
     op = "hf.score"
-    if not isinstance(labels, Tensor) or labels.dtype != torch.int64:
-        kind = str(getattr(labels, "dtype", type(labels).__name__))
-        why = f"is of type {kind}, but must be a tensor of torch.int64."
-        raise _errors.refusal(_errors.TypeError, op, "labels", kind, why)
-    if labels.dim() != 2 or not labels.numel():
-        why = f"has the shape {tuple(labels.shape)}, but must be (B, L) and not empty."
-        raise _errors.refusal(_errors.ValueError, op, "labels", tuple(labels.shape), why)
-    scorer, inner = (
-        Scorer(*_head_options(op, workspace_bytes, logits_dtype)),
-        _language_model(op, model),
-    )
+    check_ids(input_ids, labels)
+    scorer = Scorer(*_head_options(op, workspace_bytes, logits_dtype))
+    inner = _language_model(op, model)
     if input_ids is not None:
         inputs["input_ids"] = input_ids
     if (hooks := _patch_of(model)) is None:
         hooks = Patch(inner, scorer, "never")
         hooks.hook(model, inner)
-    modes = {module: module.training for module in model.modules()}
+    modes = [(one, one.training) for _, one in model.named_modules(remove_duplicate=False)]
     try:
         with hooks.taking(scorer), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             model.eval()(**inputs, labels=labels)
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for module, training in modes:
+            end_interrupted_calls(module)
+            if module.training != training:
+                module.train(training)  # It may do more than set the flag, such as swap kernels.
         if hooks.loss is scorer:
             unpatch(model)
     return scorer.scores_of(labels)
@@ -177,16 +176,18 @@ def score(
 def _head_options(
     op: str, workspace_bytes: object, dtype: object
 ) -> tuple[int | None, torch.dtype | None]:
-    return budget(op, workspace_bytes), None if dtype is None else float_dtype(
-        op, "logits_dtype", dtype
-    )
+    logits_dtype = None if dtype is None else float_dtype(op, "logits_dtype", dtype)
+    return budget(op, workspace_bytes), logits_dtype
 
 
 def _patch_of(model: Module) -> Patch | None:
-    for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(owner := getattr(hook, "__self__", None), Patch):
-                return owner
+    return next(filter(None, map(_patch_on, model.modules())), None)
+
+
+def _patch_on(module: Module) -> Patch | None:
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(owner := getattr(hook, "__self__", None), Patch) and not owner.is_undone:
+            return owner
     return None
 
 
@@ -199,6 +200,7 @@ def _number_up_to(op: str, name: str, value: object, most: float) -> float:
 
 
 def _obstacle(model: Any) -> str:
+    """Why the head cannot be fused, as far as that shows without a call, or ""."""
     # Accelerate keeps the forward that it wraps under the second name.
     for name in "forward", "_original_forward":
         scope = getattr(vars(model).get(name), "__globals__", {})
@@ -213,7 +215,7 @@ def _obstacle(model: Any) -> str:
 
 
 def _declared_scale_and_cap(config: Any) -> tuple[float, float]:
-    """Only for the first report. Each call takes its own from what the model does."""
+    """The config's scale and cap, for the first report. A call fuses what the model applies."""
 
     def declared(*names: str) -> float:
         values = [getattr(config, name, None) for name in names]

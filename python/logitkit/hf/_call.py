@@ -10,18 +10,20 @@ from torch.nn import Module
 from logitkit.hf._compile import subgraph_depth
 from logitkit.hf._formula import Formula
 
+Labels = dict[str, Any]  # The caller's labels by the argument's name, for error messages.
+
 
 class Call:
     """One call of a model, and what has become of its logits."""
 
-    def __init__(self, model: Module, loss: Any, labels: Any) -> None:
+    def __init__(self, model: Module, loss: Any, labels: Labels) -> None:
         self.model, self.loss, self.labels = model, loss, labels
         self.grad_enabled = torch.is_grad_enabled()
         self.saved_tensor_hooks = saved_tensor_hooks()
         self.mode_count = torch._C._len_torch_function_stack()
         self.is_traced = torch.compiler.is_dynamo_compiling()  # Whether one graph holds all of it.
         self.subgraph_depth = subgraph_depth() if self.is_traced else 0
-        # Flags, and not tests for None: torch.compile guards on a bool, but bakes in such a test.
+        # These are bools because torch.compile guards on a bool, but bakes in a test for None.
         self.watches = False  # Whether we compute this call's cross-entropy.
         self.fuses = False  # Whether we try to do so without the logits.
         self.has_tail = False

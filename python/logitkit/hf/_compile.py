@@ -1,4 +1,4 @@
-"""How the hooks and torch.compile get along.
+"""What the hooks need in order to work under torch.compile.
 
 Where one graph holds a model's whole call, the hooks are traced into it. Elsewhere they run as
 plain Python, and the graph breaks at the head.
@@ -12,6 +12,7 @@ import torch
 from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+from torch._dynamo.utils import counters
 from torch._dynamo.variables import UserDefinedClassVariable, UserFunctionVariable
 from torch.nn import Module
 
@@ -48,14 +49,19 @@ def may_break_graph() -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def subgraph_depth() -> int:
-    """How many checkpoints and autograd.Functions are being traced. None allows a side effect."""
+    """How many checkpoints and autograd.Functions are being traced. They forbid side effects."""
     return len(InstructionTranslator.current_tx().output.tracers) - 1
+
+
+def compiled_frames() -> int:
+    """How many frames the compiler has traced in this process."""
+    return counters["frames"]["total"]
 
 
 def reveal_cross_entropy_loss(to: type) -> None:
     """Lets modes of the class `to` see the call of a CrossEntropyLoss that is made in a graph.
 
-    The compiler has a shortcut for that class, which passes every mode by. It is left as it is
+    The compiler has a shortcut for that class, which bypasses every mode. It is left as it is
     wherever no such mode is active.
     """
     name = "_call_cross_entropy_loss"

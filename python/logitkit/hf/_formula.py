@@ -137,7 +137,7 @@ _STEPS: tuple[tuple[Callable[..., Formula | None], int | None, tuple[object, ...
 CASTS = (Tensor.to, Tensor.float)
 IN_PLACE = (Tensor.mul_, Tensor.div_)
 
-# These say nothing of the values.
+# These do not read the values, so lazy logits answer them and stay lazy.
 METADATA = (
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     *(

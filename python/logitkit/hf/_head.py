@@ -109,5 +109,5 @@ def _call_of(layer: Module) -> Call | None:
 
 
 def _is_in_another_mode(call: Call) -> bool:
-    """Modes are a stack, so ours cannot outlast one that the model has entered."""
+    """Whether the model has entered a mode. Leaving it would pop ours from the stack instead."""
     return torch._C._len_torch_function_stack() != call.mode_count + int(call.has_tail)

@@ -4,6 +4,7 @@ The Python object stays and takes over the real tensor's memory, class and autog
 every reference to it, wherever the model has put one, is then a reference to a plain tensor.
 """
 
+import gc
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from logitkit.hf._call import Call, saved_tensor_hooks
+from logitkit.hf._compile import compiled_frames
 from logitkit.hf._formula import METADATA, Formula
 
 
@@ -31,6 +33,7 @@ class LazyTensors:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.is_inference = torch.is_inference_mode_enabled()
+        self.compiled_frames = compiled_frames()
         self.tensors: list[weakref.ref[Tensor]] = []
         self.versions: list[tuple[Tensor, int]] = []  # Of the weights, when the head was called.
 
@@ -60,6 +63,8 @@ class LazyTensors:
         """Does nothing, since a lazy tensor notices its use by itself."""
 
     def are_referenced(self) -> bool:
+        if compiled_frames() != self.compiled_frames:
+            gc.collect()  # The compiler leaves the inputs of the frames that it traces in cycles.
         return any(tensor() is not None for tensor in self.tensors)
 
     def make_real(self) -> None:
@@ -67,7 +72,8 @@ class LazyTensors:
         with ExitStack() as as_at_the_head:
             as_at_the_head.enter_context(torch.inference_mode(self.is_inference))
             as_at_the_head.enter_context(torch.set_grad_enabled(self.call.grad_enabled))
-            if saved_tensor_hooks() is not None:  # Those of a later checkpoint must not count ours.
+            # A checkpoint that began after the head must not record the head's saved tensors.
+            if saved_tensor_hooks() is not None:
                 hooks = self.call.saved_tensor_hooks or (Tensor.detach, Tensor.detach)
                 as_at_the_head.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
             for reference in tensors:
@@ -94,7 +100,8 @@ class LazyTensors:
 class LazyLogits(Tensor):
     recipe: Recipe
     group: LazyTensors
-    # The real tensor, if this is the husk that it has left. Autograd may have saved that.
+    # When a tensor turns real, another object takes over its old, empty contents. Autograd may have
+    # saved those, so that object points to the real tensor.
     successor: Tensor | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -117,7 +124,7 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Reached only by code that passes __torch_function__ by, such as TorchScript."""
+        """Reached only by code that bypasses __torch_function__, such as TorchScript."""
         with torch.overrides.enable_reentrant_dispatch():
             args, kwargs = _with_real_logits(func, (args, kwargs))
         return func(*args, **(kwargs or {}))
@@ -159,7 +166,7 @@ def _with_real_logits(func: object, arguments: object) -> Any:
 
 
 def _become_real(tensor: Any) -> None:
-    # Without the modes: they have seen these operations already.
+    # Torch function modes are off, since they saw these operations when the model asked for them.
     with torch._C.DisableTorchFunction():
         real = tensor.recipe.compute()
         if weakref.getweakrefcount(real):

@@ -11,9 +11,10 @@ from logitkit._linear_cross_entropy import TokenStats, linear_cross_entropy
 from logitkit._token_logprobs import token_logprobs
 from logitkit._torch.tensors import PLAIN_TYPES
 from logitkit.hf import _sharded
+from logitkit.hf._call import Labels
 from logitkit.hf._formula import Formula
 from logitkit.hf._lazy import LazyLogits
-from logitkit.hf._tables import is_served, reworded
+from logitkit.hf._tables import find_label, is_served, reworded
 
 
 class CrossEntropy(NamedTuple):
@@ -29,14 +30,15 @@ class CrossEntropy(NamedTuple):
     label_smoothing: float = 0.0
 
     def has_class_targets(self) -> bool:
-        """Also false for whatever torch would refuse, so that it is torch that does."""
+        """Whether our operators can compute it. If not, torch computes it or raises its error."""
         input, target = self.input, self.target
         return (
             (type(input) in PLAIN_TYPES or isinstance(input, LazyLogits))
             and type(target) is Tensor
             and input.dim() >= 2
             and is_served(target)
-            and (target.dtype, target.device) == (torch.int64, input.device)
+            and target.dtype in (torch.int64, torch.int32, torch.int16)
+            and target.device == input.device
             and tuple(target.shape) == (input.shape[0], *input.shape[2:])
             and (self.weight is None or not self.weight.requires_grad)
             and self.size_average is None
@@ -65,20 +67,35 @@ class Loss:
         self.return_stats, self.label_smoothing, self.z_loss = return_stats, label_smoothing, z_loss
         self.stats: TokenStats | None = None
 
-    def compute(self, asked: CrossEntropy, formula: Formula | None, labels: object) -> Tensor:
-        """From the formula if there is one. `labels` are the caller's, for error messages."""
+    def compute(self, asked: CrossEntropy, formula: Formula | None, labels: Labels) -> Tensor:
+        """Computes the loss from the formula if there is one, and otherwise from the logits."""
         try:
             if formula is None:
                 return self._unfused(asked)
             with formula.autocasting():
                 loss = self._fused(asked, formula)
-            return loss.to(asked.dtype())
         except _errors.IndexError as error:
-            # The model has shifted and flattened the labels. The first bad one is still the first.
-            found = torch.as_tensor(labels == error.value).nonzero().tolist()
-            name, position = ("labels", found[0]) if found else ("target", error.position)
-            advice = f"Only {asked.ignore_index} marks a label to skip."
-            raise reworded(error, self.op, name, position, "classes of the head", advice) from None
+            raise self.reworded(error, labels, asked.ignore_index) from None
+        if asked.reduction == "sum":
+            # Trainer divides the sum by the number of labels. With none, backward would multiply
+            # the fused head's zero gradients by infinity, where torch's stay zero.
+            loss = loss.where((asked.target != asked.ignore_index).any(), loss.detach())
+        return loss.to(asked.dtype())
+
+    def reworded(
+        self, error: _errors.IndexError, labels: Labels, ignore_index: int
+    ) -> _errors.IndexError:
+        name, position = find_label(labels, error) or ("target", error.position)
+        advice = f"Only {ignore_index} marks a label to skip."
+        return reworded(error, self.op, name, position, "classes of the head", advice)
+
+    def note_stats(self, logits: Tensor, target: Tensor, ignore_index: int) -> None:
+        """The classes are the last axis of `logits`."""
+        logits = logits.detach()
+        _, entropy = token_logprobs(logits, target, ignore_index=ignore_index, entropy=True)
+        counted = target != ignore_index
+        correct = counted & (logits.argmax(-1) == target)
+        self.stats = TokenStats(counted.sum(), correct.sum(), entropy.sum())
 
     def _options(self, asked: CrossEntropy) -> dict[str, Any]:
         return {
@@ -119,9 +136,5 @@ class Loss:
         logits, target, ignore_index = asked.input, asked.target, asked.ignore_index
         loss = cross_entropy(logits, target, dim=1, out_dtype=asked.dtype(), **self._options(asked))
         if self.return_stats:
-            logits = logits.detach().movedim(1, -1)
-            _, entropy = token_logprobs(logits, target, ignore_index=ignore_index, entropy=True)
-            counted = target != ignore_index
-            correct = counted & (logits.argmax(-1) == target)
-            self.stats = TokenStats(counted.sum(), correct.sum(), entropy.sum())
+            self.note_stats(logits.movedim(1, -1), target, ignore_index)
         return loss

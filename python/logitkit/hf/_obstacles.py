@@ -58,9 +58,10 @@ def weight_obstacle(layer: Any) -> str:
             return "the head's weight is sharded in another way than by ColwiseParallel"
     elif type(weight) not in PLAIN_TYPES:  # The replicas of DataParallel hold plain tensors.
         return f"the head's weight is a {type(weight).__name__}, as when it is quantised"
-    is_whole = weight.shape == (layer.out_features, layer.in_features)
+    # PEFT's copy of a tied head has the two sizes swapped, so only their product is compared.
+    is_whole = weight.dim() == 2 and weight.numel() == layer.out_features * layer.in_features
     if not is_whole or hasattr(weight, "_fsdp_flattened"):
-        return "the head's weight is sharded"
+        return "the head's weight is sharded, or does not have the size that the head declares"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         return f"the head's weight is quantised to {weight.dtype}"
     return "" if is_served(weight) else f"the head's weight is on {weight.device}"

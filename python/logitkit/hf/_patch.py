@@ -4,6 +4,7 @@ They hold no module, so a copy or a pickle of the model runs on its own weights.
 """
 
 import inspect
+import traceback
 import uuid
 import warnings
 from collections import OrderedDict
@@ -27,6 +28,7 @@ _warned: set[tuple[str, str]] = set()
 class Patch:
     def __init__(self, model: Module, loss: Loss, logits: str) -> None:
         self.loss, self.logits = loss, logits
+        self.is_undone = False  # For the hooks on a wrapper, which `unpatch` may not be given.
         self.key = uuid.uuid4().hex
         names = list(inspect.signature(type(model).forward).parameters)[1:]
         self.labels_at = names.index("labels") if "labels" in names else None
@@ -48,7 +50,7 @@ class Patch:
 
     @contextmanager
     def taking(self, loss: Loss) -> Iterator[None]:
-        """For a while every call is fused into `loss`, and none changes the report."""
+        """Within this context each call computes `loss`. Afterwards the report is as before."""
         before = dict(vars(self))
         self.loss, self.logits, self.key = loss, "never", loss.op
         try:
@@ -58,18 +60,24 @@ class Patch:
 
     @inlined_only
     def before_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        while any(call.model is model for call in running.calls):
-            _tables.leave()  # No hook ends a call that KeyboardInterrupt cuts short.
-            _end(running.calls[-1])
+        if self.is_undone:
+            return
+        if any(call.model is model for call in running.calls) and not _calls_itself(model):
+            end_interrupted_calls(model)
         labels = kwargs.get("labels")
         if self.labels_at is not None and self.labels_at < len(args):
             labels = args[self.labels_at]
-        if running.calls and running.calls[-1].loss is self.loss:
-            running.calls[-1].watches = False  # It is a wrapper's call, and this one takes over.
-        call = Call(model, self.loss, labels)
+        call = Call(
+            model, self.loss, {"shift_labels": kwargs.get("shift_labels"), "labels": labels}
+        )
         running.calls.append(call)
         if labels is None:
             return
+        if len(running.calls) > 1:
+            outer = running.calls[-2]
+            if outer.loss is self.loss and outer.watches and not outer.has_tail:
+                # This call takes over from a wrapper's, which has the labels as the user gave them.
+                outer.watches, call.labels = False, outer.labels
         self.loss.stats = None
         call.watches = True
         call.fuses = self.logits == "never" or (self.logits == "eval" and model.training)
@@ -108,7 +116,7 @@ class Patch:
         if call.fuses and call.reason:
             self.warn(call.reason)
         if not call.has_loss and (self.loss.label_smoothing or self.loss.z_loss):
-            why = "the model did not call torch's cross_entropy on plain logits and class labels"
+            why = call.reason or "the model did not give torch's cross_entropy its class labels"
             _warn_once(self.key, f"hf.patch: label_smoothing and z_loss had no effect: {why}.")
 
     def unfused_by_choice(self) -> str:
@@ -116,6 +124,22 @@ class Patch:
 
     def warn(self, reason: str) -> None:
         _warn_once(self.key, f"{self.loss.op}: the loss is not fused, because {reason}.")
+
+
+def end_interrupted_calls(model: Module) -> None:
+    """Ends the calls of `model` that a KeyboardInterrupt has cut short: it skips every hook."""
+    while any(call.model is model for call in running.calls):
+        _tables.leave()
+        _end(running.calls[-1])
+
+
+def _calls_itself(model: Module) -> bool:
+    """Whether an earlier call of `model` is still running, and so was not interrupted."""
+    if torch.compiler.is_dynamo_compiling():
+        return running.calls[-1].is_traced
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    calls = [frame for frame in frames if frame.f_code is Module._call_impl.__code__]
+    return sum(frame.f_locals["self"] is model for frame in calls) > 1
 
 
 def _end(call: Call) -> Any:

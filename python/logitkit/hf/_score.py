@@ -19,6 +19,27 @@ class TokenScores(NamedTuple):
     is_greedy: Tensor  # Whether the label is the argmax, which is the lowest index among ties.
 
 
+def check_ids(input_ids: object, labels: object) -> None:
+    op = Scorer.op
+    if not isinstance(labels, Tensor) or labels.dtype != torch.int64:
+        kind = str(labels.dtype) if isinstance(labels, Tensor) else type(labels).__name__
+        why = f"is of type {kind}, but must be a tensor of torch.int64."
+        raise _errors.refusal(_errors.TypeError, op, "labels", kind, why)
+    if labels.dim() != 2 or not labels.numel():
+        why = f"has the shape {tuple(labels.shape)}, but must be (B, L) and not empty."
+        raise _errors.refusal(_errors.ValueError, op, "labels", tuple(labels.shape), why)
+    if input_ids is None:
+        return
+    if not isinstance(input_ids, Tensor):
+        kind = type(input_ids).__name__
+        why = f"is of type {kind}, but must be a tensor or None."
+        raise _errors.refusal(_errors.TypeError, op, "input_ids", kind, why)
+    if input_ids.dim() < 2 or len(input_ids) != len(labels):
+        shape = tuple(input_ids.shape)
+        why = f"has the shape {shape}, but must be (B, T) with the {len(labels)} rows of labels."
+        raise _errors.refusal(_errors.ValueError, op, "input_ids", shape, why)
+
+
 class Scorer(Loss):
     op = "hf.score"
 
@@ -45,7 +66,7 @@ class Scorer(Loss):
         return scores.logprobs.new_zeros(target.shape if asked.reduction == "none" else ())
 
     def scores_of(self, labels: Tensor) -> TokenScores:
-        """Undoes what the model did to the labels, which the targets of its loss show."""
+        """Aligns the scores with `labels`, by finding those among the targets of the loss."""
         rows, length = labels.shape
         for asked, scores in self.found:
             if asked.target.numel() % rows:
