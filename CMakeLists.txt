@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(logitkit VERSION 0.1.0 LANGUAGES CXX)
 
 set(LOGITKIT_CUDA AUTO CACHE STRING
-    "AUTO (if nvcc is found), ON, OFF, or STANDIN (the tests' CUDA on the CPU)")
+    "AUTO (if nvcc and a GPU are found), ON, OFF, or STANDIN (the tests' CUDA on the CPU)")
 option(LOGITKIT_PYTHON "Build the Python extension" OFF)
 option(LOGITKIT_TESTS "Build the C++ tests" OFF)
 option(LOGITKIT_METAL_STANDIN "Run the tests' Metal cases on the host, if that is Linux" OFF)

@@ -4,7 +4,7 @@
 	test-packages test-tsan test-architectures test-large test-portable test-aarch64 test-macos test-clang \
 	test-highway test-oldest-torch test-candle-cuda record-release build lint bench perplexity \
 	extension gpu-deps gpu-check metal-check ascend-check ascend-tiles cuda-estimates asan-build crate-library \
-	interface-tools tools clean
+	interface-tools tools wheel clean
 .NOTPARALLEL:
 
 PYTHON_RUN := PYTHONPATH=$(CURDIR)/python .venv/bin/python
@@ -94,6 +94,20 @@ test-packages: crate-library ## Install each package outside the checkout and us
 	@scripts/need.sh gcc=gcc pkg-config=pkgconf
 	tests/packaging/run.sh build/release
 
+wheel: tools build/wheel-tools/installed $(if $(filter ON,$(CUDA)),$(NVCC)) ## Linux's wheel in dist/, tried on PYTHONS
+	build/wheel-tools/bin/cibuildwheel --print-build-identifiers
+	rm -f build/wheel/*.whl dist/*-abi3-*.whl
+	SKBUILD_WHEEL_PY_API=cp310 CMAKE_ARGS="$(with_cuda) $$CMAKE_ARGS" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		.venv/bin/pip wheel --verbose --no-deps --no-build-isolation -Cbuild-dir=build/wheel -w build/wheel .
+	PATH="$(CURDIR)/build/wheel-tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	build/wheel-tools/bin/abi3audit --strict dist/*-abi3-*.whl
+	tests/packaging/wheel.sh $(if $(filter ON,$(CUDA)),--cuda) dist/*-abi3-*.whl $(or $(PYTHONS),python3)
+
+build/wheel-tools/installed: tests/packaging/requirements.txt | .venv/installed
+	test -d $(@D) || .venv/bin/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	@touch $@
+
 test-tsan: tools ## The C++ tests under TSan
 	@scripts/need.sh libgtest-dev libgmock-dev
 	$(call preset,tsan,logitkit_tests)
@@ -101,6 +115,7 @@ test-tsan: tools ## The C++ tests under TSan
 	OMP_NUM_THREADS=1 $(call ctest,tsan)
 
 test-architectures: tools $(NVCC) ## Compile the kernels for every GPU that packages serve
+	tests/packaging/gpus.sh $(NVCC)
 	cmake --preset architectures --log-level=WARNING $(with_cuda)
 	tests/packaging/architectures.sh build/architectures $(JOBS)
 
@@ -235,11 +250,8 @@ tools:
 	.venv/bin/pip install --quiet -r $<
 	@touch $@
 
-# nvcc looks for its libraries in lib64, and the wheels call that folder lib.
 $(PYPI_NVCC): | .venv/installed
-	.venv/bin/pip install --quiet --upgrade --no-warn-conflicts --target .venv/cuda \
-		'cuda-toolkit[nvcc,cudart,cublas,cccl]==13.0.3'
-	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
+	PYTHON=.venv/bin/python scripts/fetch-cuda.sh .venv/cuda
 
 .venv/cuda-tools: | .venv/installed
 	.venv/bin/pip install --quiet --no-deps --target $@ \

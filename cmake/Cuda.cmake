@@ -4,6 +4,35 @@
 # The toolkit's files are found from the compiler. FindCUDAToolkit is avoided because in CMake 3.25
 # it fails on CUDA 13, which no longer has libnvToolsExt.
 set(logitkit_cuda_oldest 12)  # The first with C++20.
+set(logitkit_cuda_oldest_gpu 75)  # As in src/backends/cuda/architectures.h.
+
+# Sets `result` to the architectures that serve this machine's GPUs: machine code for each GPU that
+# nvcc knows, and the newest PTX below it for each that nvcc does not.
+function(logitkit_architectures_present result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE answer ERROR_QUIET)
+  string(REGEX MATCHALL "\n[0-9]+\\.[0-9]" gpus "\n${answer}")
+  list(TRANSFORM gpus REPLACE "[^0-9]" "")
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE answer)
+  string(REGEX MATCHALL "[0-9]+" known "${answer}")
+  list(SORT known COMPARE NATURAL ORDER DESCENDING)
+  set(architectures "")
+  foreach(gpu IN LISTS gpus)
+    foreach(architecture IN LISTS known)
+      if(architecture LESS logitkit_cuda_oldest_gpu)
+        break()
+      elseif(architecture EQUAL gpu)
+        list(APPEND architectures ${architecture}-real)
+        break()
+      elseif(architecture LESS gpu)
+        list(APPEND architectures ${architecture}-virtual)
+        break()
+      endif()
+    endforeach()
+  endforeach()
+  list(REMOVE_DUPLICATES architectures)
+  set(${result} "${architectures}" PARENT_SCOPE)
+endfunction()
 
 set(logitkit_cuda_mode ${LOGITKIT_CUDA})
 if(LOGITKIT_CUDA STREQUAL "AUTO")
@@ -15,6 +44,16 @@ if(LOGITKIT_CUDA STREQUAL "AUTO")
     if(logitkit_nvcc_banner MATCHES "release ([0-9]+)"
        AND CMAKE_MATCH_1 GREATER_EQUAL logitkit_cuda_oldest)
       set(logitkit_cuda_mode ON)
+    endif()
+  endif()
+  if(logitkit_cuda_mode AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    logitkit_architectures_present(logitkit_present)
+    if(logitkit_present)
+      set(CMAKE_CUDA_ARCHITECTURES "${logitkit_present}" CACHE STRING "CUDA architectures")
+    else()
+      set(logitkit_cuda_mode OFF)
+      message(STATUS "nvidia-smi lists no GPU of sm_${logitkit_cuda_oldest_gpu} or later. To "
+                     "compile logitkit for another machine's GPUs, set LOGITKIT_CUDA=ON.")
     endif()
   endif()
 endif()
@@ -36,7 +75,8 @@ elseif(logitkit_cuda_mode)
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
       list(APPEND logitkit_cuda_architectures 100-real 120-real)
     endif()
-    set_property(CACHE CMAKE_CUDA_ARCHITECTURES PROPERTY VALUE ${logitkit_cuda_architectures})
+    set(CMAKE_CUDA_ARCHITECTURES "${logitkit_cuda_architectures}" CACHE STRING "CUDA architectures"
+        FORCE)
   endif()
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS logitkit_cuda_oldest)
     message(FATAL_ERROR "logitkit needs CUDA ${logitkit_cuda_oldest} or later, but "
@@ -75,4 +115,4 @@ else()
   set(logitkit_cuda_mode OFF)
   target_compile_definitions(logitkit_cuda_runtime INTERFACE LOGITKIT_WITH_CUDA=0)
 endif()
-message(STATUS "logitkit CUDA back end: ${logitkit_cuda_mode}")
+message(STATUS "logitkit CUDA back end: ${logitkit_cuda_mode} ${logitkit_cuda_architectures}")

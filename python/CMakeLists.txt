@@ -4,7 +4,12 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+# The released wheels use the stable ABI. For Python 3.10 and 3.11 that takes nanobind's split mode,
+# in which the code that depends on Python's version comes from the package nanobind-backend.
+if(SKBUILD_SABI_VERSION)
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${split_mode} ${sources})
 target_link_libraries(_native PRIVATE logitkit_objects ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE LOGITKIT_VERSION="${PROJECT_VERSION}")
 # Keeps our copy of the CUDA runtime apart from torch's.

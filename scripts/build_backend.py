@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ParamSpec
 
+import nanobind
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
@@ -29,3 +31,23 @@ def _with_highway(hook: Callable[Arguments, str]) -> Callable[Arguments, str]:
 
 build_wheel = _with_highway(build.build_wheel)
 build_editable = _with_highway(build.build_editable)
+
+
+class StableAbi:
+    """Adds nanobind-backend to the dependencies of a wheel for the stable ABI.
+
+    Other builds link nanobind in. They must not ask for that package, which has no source
+    distribution and lacks some of the Pythons and systems that they serve.
+    """
+
+    def dynamic_metadata(
+        self, settings: Mapping[str, object], project: Mapping[str, object]
+    ) -> dict[str, list[str]]:
+        if not os.environ.get("SKBUILD_WHEEL_PY_API"):
+            return {"dependencies": []}
+        header = Path(nanobind.include_dir(), "nanobind/nb_backend.h").read_text(encoding="utf-8")
+        major, minor = re.findall(r"#define NB_BACKEND_ABI_M(?:AJ|IN)OR (\d+)", header)
+        return {"dependencies": [f"nanobind-backend>={major}.{minor}"]}
+
+    def dynamic_wheel(self, settings: Mapping[str, object]) -> dict[str, bool]:
+        return {"dependencies": True}

@@ -23,8 +23,9 @@ for function in $(grep -o '\blk_[a-z_]*(' include/logitkit/c_api.h | tr -d '(');
 done
 
 # The stand-in lets clang read the CUDA sources as C++. One SIMD target is enough to see all code.
+# The bindings are read with Python's limited API, as the released wheels compile them.
 cmake --preset standin -B build/tidy -DLOGITKIT_PYTHON=ON -DLOGITKIT_EXAMPLES=ON \
-  -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF \
+  -DLOGITKIT_BENCHMARKS=ON -DLOGITKIT_NATIVE=ON -DLOGITKIT_WERROR=OFF -DSKBUILD_SABI_VERSION=3.10 \
   -DPython_EXECUTABLE="$PWD/.venv/bin/python" >/dev/null
 without_llama=$([ -d build/llama ] || echo ':!tests/llama')
 sources '*.c' $without_llama |

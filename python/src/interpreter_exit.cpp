@@ -1,5 +1,6 @@
 #include "interpreter_exit.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -14,13 +15,11 @@ thread_local bool is_exiting_thread = false;
 std::atomic<bool> exit_has_begun = false;
 std::atomic<std::terminate_handler> earlier_handler = nullptr;
 
-bool is_finalizing() {
-#if PY_VERSION_HEX >= 0x030D0000
-  return Py_IsFinalizing() != 0;
-#else
-  return _Py_IsFinalizing() != 0;
-#endif
-}
+// This function became public in Python 3.13, and one binary serves the releases on both sides.
+const auto is_finalizing = [] {
+  void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
+  return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
+}();
 
 [[noreturn]] void on_terminate() {
   if (is_protected) sleep_if_python_is_exiting();
@@ -44,7 +43,7 @@ const Bindings kBindings([](nb::module_& /*module*/) {
 void protect_thread_at_exit() { is_protected = true; }
 
 void sleep_if_python_is_exiting() {
-  if (!exit_has_begun || is_exiting_thread || !is_finalizing()) return;
+  if (!exit_has_begun || is_exiting_thread || is_finalizing() == 0) return;
   while (true) pause();
 }
 

@@ -130,7 +130,7 @@ nb::object Invocation::take_results() {
   if (count <= 1) return take(0);
   nb::object tuple = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(count)));
   if (!tuple) throw nb::python_error();
-  for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, take(i).release().ptr());
+  for (size_t i = 0; i < count; ++i) NB_TUPLE_SET_ITEM(tuple.ptr(), i, take(i).release().ptr());
   return tuple;
 }
 

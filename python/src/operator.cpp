@@ -24,6 +24,13 @@ namespace {
 using Body = void (*)(Invocation&);
 using Arguments = std::array<PyObject*, Invocation::kMostParameters>;
 
+// Python 3.10's stable ABI lacks this function, so there nanobind's back end supplies it.
+#ifdef Py_LIMITED_API
+constexpr auto kVectorcall = nb::detail::vectorcall;
+#else
+constexpr auto kVectorcall = PyObject_Vectorcall;
+#endif
+
 // It is never destroyed: a deferred error uses its name, and Python may have ended first.
 struct Operator {
   Signature signature;
@@ -66,8 +73,8 @@ void arrange(const Operator& op, PyObject* const* given, Py_ssize_t num_position
   std::fill_n(arguments.begin(), parameters.size(), Py_None);
   std::copy_n(given, num_positional, arguments.begin());
   size_t index = 0;
-  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
-    index = find_keyword(op, PyTuple_GET_ITEM(keywords, i), index);
+  for (Py_ssize_t i = 0; keywords != nullptr && i < NB_TUPLE_GET_SIZE(keywords); ++i) {
+    index = find_keyword(op, NB_TUPLE_GET_ITEM(keywords, i), index);
     PyObject* const value = given[num_positional + i];
     const int number_index = parameters[index].number_index;
     const bool is_number = number_index >= 0 && (PyFloat_CheckExact(value) || PyLong_Check(value));
@@ -163,7 +170,7 @@ nb::object as_tuple(const Operator& op, const Arguments& arguments) {
   nb::object tuple = nb::steal(PyTuple_New(std::ssize(op.keywords)));
   if (!tuple) throw nb::python_error();
   for (size_t i = 0; i < op.keywords.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, Py_NewRef(arguments[i]));
+    NB_TUPLE_SET_ITEM(tuple.ptr(), i, Py_NewRef(arguments[i]));
   }
   return tuple;
 }
@@ -179,7 +186,7 @@ PyObject* enter(PyObject* self, PyObject* const* given, Py_ssize_t num_positiona
     Invocation call(op.signature, arguments.data());
     const Route route = kChoosesRoute ? choose_route(op, arguments, call) : Route::kRun;
     if (route == Route::kGeneral) {
-      return PyObject_Vectorcall(op.general.ptr(), given, num_positional, keywords);
+      return kVectorcall(op.general.ptr(), given, num_positional, keywords);
     }
     // The last parameter of an operator with gradients is the flag `is_recorded`.
     if (route == Route::kRecord) arguments[op.keywords.size() - 1] = Py_True;

@@ -7,35 +7,13 @@
 set -euo pipefail
 
 build=$(realpath "${1:?Usage: $0 BUILD_DIR}")
-here=$(realpath "$(dirname "$0")")
-root=$(realpath "$here/../..")
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
+source "$(dirname "$0")/steps.sh"
 unset PYTHONPATH LD_LIBRARY_PATH LOGITKIT_LIB_DIR CCACHE_BASEDIR
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CARGO_TARGET_DIR=$work/target
 # Python's build would pick g++ and CMake c++, which ccache takes for two compilers.
 export CXX=${CXX:-g++}
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
-
-step() { echo "== $1 (at $SECONDS s)"; }
-fail() { echo "$0: $1" >&2; exit 1; }
-quietly() { "$@" >"$work/log" 2>&1 || { cat "$work/log"; fail "failed: $*"; }; }
-
-prints_the_loss() {
-  quietly "$@"
-  grep -Eq '^loss +1\.12823' "$work/log" || fail "$* printed: $(cat "$work/log")"
-}
-
-# A user's machine may lack Highway, CUDA and the matmul libraries.
-needs_only_the_system() {
-  local needed
-  needed=$(readelf --dynamic "$1" | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p')
-  if grep -Ev '^(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux)' <<<"$needed"; then
-    fail "$1 needs the libraries above"
-  fi
-}
 
 # Builds and runs the project $1, in a new folder $2, with the options that follow.
 cmake_project() {
@@ -107,14 +85,11 @@ CMAKE_ARGS=-DLOGITKIT_CUDA=OFF \
   quietly tools/bin/python -m build --wheel --outdir dist -Cbuild-dir="$work/wheel-build" source
 highway=$(sed -n 's/^LOGITKIT_HIGHWAY_INCLUDE_DIR:PATH=//p' wheel-build/CMakeCache.txt)
 [[ $highway == "$work"/source/* ]] || fail "the wheel did not fetch Highway: it used $highway"
-
-step "the wheel, in a fresh environment"
-python3 -m venv fresh
-quietly fresh/bin/pip install dist/*.whl
-needs_only_the_system fresh/lib/python*/site-packages/logitkit/_native*.so
-prints_the_loss fresh/bin/python "$here/loss.py"
-prints_the_loss fresh/bin/logitkit loss logits.npy labels.npy
-quietly fresh/bin/logitkit compare logits.npy logits.npy
+quietly tools/bin/python -m zipfile --extract dist/*.whl unpacked
+if grep '^Requires-Dist: nanobind' unpacked/*.dist-info/METADATA; then
+  fail "only a wheel for the stable ABI may depend on nanobind-backend"
+fi
+"$here/wheel.sh" dist/*.whl python3
 
 if command -v ccache >/dev/null; then
   export CMAKE_INCLUDE_PATH=$highway
