@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ParamSpec
 
-import nanobind
+import nanobind  # type: ignore[import-untyped]
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 

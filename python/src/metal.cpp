@@ -71,9 +71,10 @@ void deallocate(void* /*user_data*/, void* buffer) {
 
 // torch.frombuffer warns of memory that is read-only, so even an upload's is marked as writable.
 const char* copy(const char* direction, lk_metal_memory device, const void* host, size_t bytes) {
+  constexpr int kWritable = 0x200;  // PyBUF_WRITE, which Python 3.10's limited API does not name.
   return failure_of([&] {
     const nb::object memory = nb::steal(PyMemoryView_FromMemory(
-        static_cast<char*>(const_cast<void*>(host)), static_cast<Py_ssize_t>(bytes), PyBUF_WRITE));
+        static_cast<char*>(const_cast<void*>(host)), static_cast<Py_ssize_t>(bytes), kWritable));
     if (!memory) throw nb::python_error();
     call(direction, storage_of(device.buffer), device.offset, memory);
   });

@@ -16,7 +16,7 @@ struct DeviceTypeNames {
 // In the order of DeviceType.
 inline constexpr DeviceTypeNames kDeviceTypes[] = {
     {"cpu", "the CPU", ""},
-    {"cuda", "CUDA", "Build it with nvcc."},
+    {"cuda", "CUDA", "Build it with nvcc and -DLOGITKIT_CUDA=ON."},
     {"metal", "Metal", ""},
 };
 
