@@ -18,7 +18,16 @@ COMPILERS = {
     "cpp": [os.environ.get("CXX", "c++"), "-std=c++20"],
 }
 # The commands that build and install are too slow to run here, and tests/packaging runs their like.
-BUILD_COMMANDS = {"ln", "make", "pip", "python", "cmake", "cc", "export", "cargo"}
+BUILD_COMMANDS = {
+    "make",
+    "pip",
+    "python",
+    "cmake",
+    "cc",
+    "export",
+    "cargo",
+    "scripts/fetch-cuda.sh",
+}
 
 
 def pages_with(*languages):
