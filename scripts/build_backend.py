@@ -40,14 +40,18 @@ class StableAbi:
     distribution and lacks some of the Pythons and systems that they serve.
     """
 
+    def get_requires_for_dynamic_metadata(self, settings: Mapping[str, object]) -> list[str]:
+        """The build needs it too, since it imports the extension to write its stub."""
+        if not os.environ.get("SKBUILD_WHEEL_PY_API"):
+            return []
+        header = Path(nanobind.include_dir(), "nanobind/nb_backend.h").read_text(encoding="utf-8")
+        major, minor = re.findall(r"#define NB_BACKEND_ABI_M(?:AJ|IN)OR (\d+)", header)
+        return [f"nanobind-backend>={major}.{minor}"]
+
     def dynamic_metadata(
         self, settings: Mapping[str, object], project: Mapping[str, object]
     ) -> dict[str, list[str]]:
-        if not os.environ.get("SKBUILD_WHEEL_PY_API"):
-            return {"dependencies": []}
-        header = Path(nanobind.include_dir(), "nanobind/nb_backend.h").read_text(encoding="utf-8")
-        major, minor = re.findall(r"#define NB_BACKEND_ABI_M(?:AJ|IN)OR (\d+)", header)
-        return {"dependencies": [f"nanobind-backend>={major}.{minor}"]}
+        return {"dependencies": self.get_requires_for_dynamic_metadata(settings)}
 
     def dynamic_wheel(self, settings: Mapping[str, object]) -> dict[str, bool]:
         return {"dependencies": True}
