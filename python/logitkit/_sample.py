@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from logitkit import _arrays, _errors, _fakes
 from logitkit._arrays import Array, ArrayLike, Field
 from logitkit._definition import Arguments
-from logitkit._kinds import FLOATS, INTEGER
+from logitkit._kinds import FLOATS, INTEGER, Kind
 from logitkit._operator import OneResult, Operator, Results
 from logitkit._sample_settings import DRAW, FILTERS, flags_invalid_rows, split_bias
 
@@ -302,7 +302,7 @@ def _fake_probs(logits: "Tensor", **_: object) -> "Tensor":
 
 
 _PROBS = {"logits": FLOATS, **FILTERS}
-TOKENS = {**_PROBS, **DRAW}
+TOKENS: dict[str, Kind] = {**_PROBS, **DRAW}
 _RESULT = {**TOKENS, "top_logprobs": INTEGER}
 
 _SAMPLING_PROBS = Operator[OneResult]("sampling_probs", _PROBS, ["probs"], _fake_probs)

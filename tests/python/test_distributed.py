@@ -1,6 +1,7 @@
 """Sharded vocabularies on gloo processes, against one process with the whole vocabulary."""
 
 import datetime
+import functools
 import itertools
 import os
 import sys
@@ -142,15 +143,63 @@ class Rank:
             with pytest.raises(kind, match=words):
                 loss(**(keywords if self.rank == 1 else {}))
 
-    def check_the_loss_may_change_in_place_and_double_backward_raises(self):
+    def check_the_loss_may_change_in_place(self):
         for leaf, call in (self.logits, self.loss), (self.input, self.fused_loss):
             leaf.requires_grad_()
             loss = call()
             loss *= 2
             (doubled,) = torch.autograd.grad(loss, leaf)
             torch.testing.assert_close(doubled, 2 * torch.autograd.grad(call(), leaf)[0])
-            with pytest.raises(RuntimeError, match="double backward is not supported"):
-                torch.autograd.grad(call(), leaf, create_graph=True)
+
+    def pairs_of_functions(self):
+        """Each sharded loss and its whole one, as functions of the same whole tensors."""
+        options = {"label_smoothing": 0.1, "softcap": 4.0}
+
+        def sharded(input, head, target):
+            return lk.distributed.vocab_parallel_linear_cross_entropy(
+                input, head[self.own], target, **self.where, **options
+            )
+
+        def of_shard(_, logits, target):
+            return lk.distributed.vocab_parallel_cross_entropy(
+                logits.mT[..., self.own], target, **self.where, **options
+            )
+
+        def of_logits(_, logits, target):
+            return lk.cross_entropy(logits.mT, target, dim=-1, **options)
+
+        yield sharded, functools.partial(lk.linear_cross_entropy, **options), self.head
+        yield of_shard, of_logits, self.logits.mT
+
+    def check_double_backward(self):
+        def curvature(function, classes):
+            leaves = [x.clone().requires_grad_() for x in (self.input, classes)]
+            loss = function(*leaves, self.target)
+            grads = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+            penalty = sum(grad.square().sum() for grad in grads)
+            again = torch.autograd.grad(penalty, leaves, materialize_grads=True)
+            return grads[0], again[0], again[1][..., self.own, :]
+
+        for sharded, whole, classes in self.pairs_of_functions():
+            torch.testing.assert_close(curvature(sharded, classes), curvature(whole, classes))
+
+    def check_transforms(self):
+        def transformed(function, classes):
+            primals = self.input, classes
+            loss = functools.partial(function, target=self.target)
+            axes = 0, 0 if classes.dim() == 3 else None, 0
+            grads = torch.func.vmap(torch.func.grad(function, (0, 1)), axes)(*primals, self.target)
+            with torch.no_grad():
+                losses = torch.func.vmap(function, axes)(*primals, self.target)
+            jacobian = torch.func.jacrev(loss, 1)(*primals)
+            tangent = torch.func.jvp(loss, primals, tuple(x.cos() for x in primals))
+            return losses, tangent, grads[0], [x[..., self.own, :] for x in (grads[1], jacobian)]
+
+        for sharded, whole, classes in self.pairs_of_functions():
+            torch.testing.assert_close(transformed(sharded, classes), transformed(whole, classes))
+            bad = self.target.clamp(min=101 if self.rank == 1 else -100)
+            with pytest.raises(lk.IndexError, match="is 101"):
+                torch.func.grad(sharded, 1)(self.input, classes, bad)
 
 
 CHECKS = [name for name in vars(Rank) if name.startswith("check_")]

@@ -139,6 +139,13 @@ def test_a_direct_call_of_forward_or_the_loss_function_has_statistics(device, ba
         model.forward(**batch)
 
 
+def test_a_shallow_copy_generates_after_its_original_is_freed():
+    model, prompt = copy.copy(patched("gpt2")).eval(), torch.tensor([[3, 4]])
+    gc.collect()
+    expected = tiny("gpt2").eval().generate(prompt, max_new_tokens=3)
+    assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)
+
+
 def test_a_copy_follows_a_loss_type_that_is_set_after_the_patch():
     model, original = pickle.loads(pickle.dumps(copy.deepcopy(patched("gpt2")))), tiny("gpt2")
     model.loss_type = original.loss_type = "ForMaskedLM"

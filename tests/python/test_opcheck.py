@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import logitkit as lk
 import logitkit._torch
+from logitkit._sample import NEXT_IN_GENERATE, draw_arguments
 from operator_calls import OPERATORS, Batch, gradients, random_batch
 
 # These reach operators, and outputs of them, that the calls of OPERATORS leave out.
@@ -22,6 +23,12 @@ MORE_CALLS = [
     lambda b: lk.linear_cross_entropy(b.hidden, b.head, b.logits),
     lambda b: lk.linear_token_logprobs(b.hidden, b.head, b.classes, entropy=True),
     lambda b: lk.linear_divergence(b.hidden, b.head, b.hidden, -b.head, reduction="none"),
+    lambda b: NEXT_IN_GENERATE.entry()(
+        b.logits,
+        **draw_arguments(
+            "hf.generate", b.logits, 1, 0, "raise", {"temperature": 1.0, "logit_bias": None}
+        ),
+    ),
     lambda b: lk.index(b.logits, b.mask),
     lambda b: lk.Sampler(seed=1).sample_with_logprobs(b.logits),
     lambda b: lk.cross_entropy_with_grad(b.logits, b.classes, out=torch.empty_like(b.logits)),

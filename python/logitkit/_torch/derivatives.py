@@ -5,7 +5,7 @@ formula (formulas.py) lends them its derivatives, which torch can take to any or
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -41,6 +41,30 @@ def are_wanted_of_backward() -> bool:
 
 def detached(values: Iterable[object]) -> list[object]:
     return [x.detach() if isinstance(x, Tensor) else x for x in values]
+
+
+class Unwrapped(torch.autograd.Function):
+    """Runs `kernel(*values)` on the plain tensors within torch.func's wrappers, as the dispatcher
+    does for a registered operator. The values are detached."""
+
+    @staticmethod
+    def forward(kernel: Callable[..., Results], *values: object) -> Results:
+        return kernel(*values)
+
+    @staticmethod
+    def setup_context(*_: object, **__: object) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[object], *batch: Any) -> tuple[object, int]:
+        def example(i: int) -> Tensors:
+            pairs = zip(batch, axes, strict=True)
+            values = [x.select(axis, i) if isinstance(axis, int) else x for x, axis in pairs]
+            return _as_tuple(Unwrapped.apply(*values))
+
+        columns = zip(*map(example, range(info.batch_size)), strict=True)
+        results = tuple(None if x[0] is None else torch.stack(x) for x in columns)
+        return results if len(results) > 1 else results[0], 0
 
 
 class Formula:

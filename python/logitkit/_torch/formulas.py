@@ -185,6 +185,18 @@ def linear_cross_entropy(
     return cross_entropy(logits, dim=-1, **others)
 
 
+def vocab_parallel_cross_entropy(shard: Tensor, ranks: Any, **others: Any) -> Tensor:
+    return cross_entropy(ranks.whole(shard), **others)
+
+
+def vocab_parallel_linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, ranks: Any, **others: Any
+) -> Tensor:
+    counted = others["target"].long() != others["ignore_index"]
+    shard = head_logits(ranks.shared(input), linear_weight, linear_bias, counted, **others)
+    return cross_entropy(ranks.whole(shard), dim=-1, **others)
+
+
 def _id_lists(ids: Tensor, rows: Tensor) -> Tensor:
     return ids.long() if ids.dim() == rows.dim() else ids.long().unsqueeze(-1)
 

@@ -50,6 +50,8 @@ class TorchOperator:
     def dispatch(self, arguments: Arguments) -> object:
         """Runs a call whose arguments `accept` has converted."""
         values = arguments.values()
+        if self.registered is None and torch._C._are_functorch_transforms_active():
+            return derivatives.Unwrapped.apply(self.definition.run, *derivatives.detached(values))
         if self.registered is None or (not is_compiling() and _native.are_plain(*values)):
             return self.run(arguments)
         return self.run_registered(self.registered, arguments)
@@ -83,9 +85,9 @@ class DifferentiableOperator(TorchOperator):
         self._saved_results = [definition.results.index(x) for x in gradients.saved_results]
         self._num_outputs = 1 + len(gradients.more_results)
 
-        self.registered = self._registered_backward = self._formula = None
+        self._formula = derivatives.Formula(definition, gradients)
+        self.registered = self._registered_backward = None
         if definition.fake is not None:
-            self._formula = derivatives.Formula(definition, gradients)
             self.registered = registration.register(
                 definition, self._setup_context, self._differentiate, self._run_with_formula
             )
@@ -97,9 +99,6 @@ class DifferentiableOperator(TorchOperator):
     def accept(self, given: Arguments) -> Arguments:
         arguments = super().accept(given)
         op = self.definition.op
-        if self._formula is None:
-            for name in self.definition.arrays:
-                tensors.refuse_tangent(op, name, arguments[name])
         if torch.is_grad_enabled():
             for name, kind in self.definition.arrays.items():
                 if tensors.requires_grad(arguments[name]):
@@ -112,13 +111,11 @@ class DifferentiableOperator(TorchOperator):
         return arguments
 
     def dispatch(self, arguments: Arguments) -> object:
-        is_wanted = derivatives.are_transformed() or self._learns_weight(arguments)
-        if self._formula is None or not is_wanted:
-            return super().dispatch(arguments)
-        return self._run_with_formula(arguments)
+        if derivatives.are_transformed() or self._learns_weight(arguments):
+            return self._run_with_formula(arguments)
+        return super().dispatch(arguments)
 
     def _run_with_formula(self, arguments: Arguments) -> object:
-        assert self._formula is not None
         constants = dict(zip(arguments, derivatives.detached(arguments.values()), strict=True))
         # No gradient is wanted of the kernel.
         for name in arguments:
@@ -130,7 +127,7 @@ class DifferentiableOperator(TorchOperator):
     def _learns_weight(self, arguments: Arguments) -> bool:
         """As in PyTorch, class weights get a gradient if the target holds probabilities."""
         weight, target = arguments.get("weight"), arguments.get("target")
-        if weight is None or self._formula is None or not torch.is_grad_enabled():
+        if weight is None or not torch.is_grad_enabled():
             return False
         is_soft = isinstance(target, Tensor) and target.is_floating_point()
         return is_soft and tensors.requires_grad(weight)
@@ -208,14 +205,16 @@ class DifferentiableOperator(TorchOperator):
 
     def _dispatch_backward(self, *values: object) -> object:
         is_differentiated = derivatives.are_wanted_of_backward()
-        if self._formula is None or self._registered_backward is None:
-            if torch.is_grad_enabled():
-                raise RuntimeError(f"{self.definition.op}: double backward is not supported.")
-            return self.backward.run(
-                *[tensors.aligned(x.resolve_neg()) if isinstance(x, Tensor) else x for x in values]
-            )
         constants = derivatives.detached(values) if is_differentiated else values
-        grads = registration.without_absent(self._registered_backward(*constants))
+        if self._registered_backward is not None:
+            grads = registration.without_absent(self._registered_backward(*constants))
+        else:
+            grads = self.backward.run(
+                *[
+                    tensors.aligned(x.resolve_neg()) if isinstance(x, Tensor) else x
+                    for x in constants
+                ]
+            )
         if not is_differentiated:
             return grads
         arguments = dict(zip(self.backward.parameters, values, strict=True))

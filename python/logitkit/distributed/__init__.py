@@ -1,8 +1,9 @@
 """Cross-entropy over a vocabulary that is cut among the ranks of torch.distributed.
 
 Every rank of the group makes the same call, with the same targets and options and its own slice of
-the classes, and gets the whole loss. Logits never travel. If one rank refuses its arguments or a
-label, all of them raise. Importing this imports torch.
+the classes, and gets the whole loss. Logits travel only under torch.func and for higher
+derivatives. If one rank refuses its arguments or a label, all of them raise. Importing this imports
+torch.
 """
 
 from typing import cast

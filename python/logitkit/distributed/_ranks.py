@@ -11,6 +11,7 @@ from torch import Tensor
 
 from logitkit import _errors, _options
 from logitkit._torch import head
+from logitkit.distributed._collectives import Share, Sum
 
 
 class Ranks:
@@ -37,6 +38,8 @@ class Ranks:
         """`shared` is whatever else must be the same on every rank."""
         self.vocab_start = _options.integer(self.op, "vocab_start", vocab_start)
         self.vocab_size = _options.integer(self.op, "vocab_size", vocab_size)
+        while torch._C._functorch.is_functorch_wrapped_tensor(target):
+            target = torch._C._functorch.get_unwrapped(target)  # Under vmap, the whole batch.
         self._classes, self._target = classes, target
         self._shared = zlib.crc32(repr((self.vocab_size, tuple(target.shape), shared)).encode())
 
@@ -57,6 +60,17 @@ class Ranks:
     def sum(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor.detach(), group=self.group)
 
+    def whole(self, shard: Tensor) -> Tensor:
+        """The logits of all ranks, for a formula."""
+        after = self.vocab_size - self.vocab_start - self._classes
+        whole: Tensor = Sum.apply(torch.nn.functional.pad(shard, (self.vocab_start, after)), self)
+        return whole
+
+    def shared(self, hidden: Tensor) -> Tensor:
+        """The hidden states, whose derivatives in a formula are summed over the ranks."""
+        shared: Tensor = Share.apply(hidden, self)
+        return shared
+
     def _gathered(self, own: Tensor) -> Tensor:
         parts = own.new_empty((self.count, *own.shape))
         dist.all_gather(list(parts.unbind()), own, group=self.group)
@@ -66,6 +80,10 @@ class Ranks:
         if self._agreed:
             return
         self._agreed = True
+        with torch._C._DisableFuncTorch():
+            self._exchange_flags(error)
+
+    def _exchange_flags(self, error: Exception | None) -> None:
         own = [1, 0, 0, 0, 0]
         if error is None:
             labels = self._target.flatten().long()

@@ -31,6 +31,17 @@ class WholeCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model()(*args, **kwargs)  # type: ignore[misc]
 
+    @staticmethod
+    def follow(model: Module) -> None:
+        """A shallow copy starts with its original's attribute, and must not depend on it."""
+        call = vars(model).get("__call__")
+        if not isinstance(call, WholeCall) or (owner := call.model()) is model:
+            return
+        if owner is None:
+            call.model = weakref.ref(model)  # In place, since generate may already hold it.
+        else:
+            vars(model)["__call__"] = WholeCall(model)
+
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return WholeCall, (self.model(),)
 

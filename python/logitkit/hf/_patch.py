@@ -62,6 +62,8 @@ class Patch:
     def before_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.is_undone:
             return
+        if not torch.compiler.is_compiling():
+            WholeCall.follow(model)
         if any(call.model is model for call in running.calls) and not _calls_itself(model):
             end_interrupted_calls(model)
         labels = kwargs.get("labels")
