@@ -13,15 +13,21 @@ BasicView<Void> with_an_axis(BasicView<Void> view) {
   return view;
 }
 
+// An axis of one element may have any stride, which could overflow in a kernel's prefetch.
+template <class Void>
+int64_t stride_along(const BasicView<Void>& view, int axis) {
+  return view.shape[axis] == 1 ? 1 : view.strides[axis];
+}
+
 template <class Void>
 AxisTensor<Void> along_axis(const BasicView<Void>& view, int axis) {
-  return {memory_of(view), view.dtype, view.strides[axis]};
+  return {memory_of(view), view.dtype, stride_along(view, axis)};
 }
 
 // The same for a tensor whose dtype has been checked to be that of T.
 template <class T>
 AxisTensor<T> along_axis_as(const View& view, int axis) {
-  return {memory_of(view).as<T>(), view.dtype, view.strides[axis]};
+  return {memory_of(view).as<T>(), view.dtype, stride_along(view, axis)};
 }
 
 // The shape of a checked tensor without its last axis, which it must have.

@@ -31,9 +31,17 @@ namespace {
 // These chain several kernels, and keep the results of one in the workspace for the next. Some
 // learn their sizes from the device on the way.
 bool chains_kernels(std::string_view op) {
-  static const std::set<std::string_view> names{
-      "index",           "index_backward", "masked_select_backward", "sample_with_logprobs",
-      "sample_requests", "sampler"};
+  static const std::set<std::string_view> names{"index",
+                                                "index_backward",
+                                                "masked_select_backward",
+                                                "sample_with_logprobs",
+                                                "sample_requests",
+                                                "sampler",
+                                                "token_logprobs",
+                                                "token_logprobs_backward",
+                                                "divergence",
+                                                "divergence_with_grad",
+                                                "verify_draft"};
   return op.starts_with("linear_") || names.contains(op);
 }
 

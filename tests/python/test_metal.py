@@ -74,13 +74,12 @@ def test_errors_are_the_cpus(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_fused_head_takes_chunks_and_a_bias_through_torchs_matmul(dtype, monkeypatch):
-    # On the stand-in the CPU multiplies, and with AMX torch 2.10 reads the padding between rows.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_the_fused_head_takes_chunks_and_a_bias_through_torchs_matmul(dtype):
     batch = moved(random_batch(100, 70), DEVICE, dtype)
     bias = torch.linspace(-1, 1, 70).to(DEVICE, dtype).requires_grad_()
     tensors = batch.hidden, batch.head, bias
-    with on_metal():
+    # On the stand-in the CPU multiplies, and with AMX torch 2.10 reads the padding between rows.
+    with on_metal(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         loss = lk.linear_cross_entropy(
             *tensors[:2], batch.classes, linear_bias=bias, workspace_bytes=30000
         )

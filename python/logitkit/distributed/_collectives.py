@@ -4,46 +4,46 @@ A value is either the same on every rank, or each rank's share of a sum. `Sum` t
 former, and `Share` hands the former to work that differs by rank. Each is the other's transpose.
 """
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from logitkit.distributed._ranks import Ranks
+AllReduce: TypeAlias = Callable[[Tensor], None]
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, "Ranks"], output: Tensor) -> None:
-        ctx.ranks = inputs[1]
+    def setup_context(ctx: Any, inputs: tuple[Tensor, AllReduce], output: Tensor) -> None:
+        ctx.all_reduce = inputs[1]
 
     @classmethod
     def jvp(cls, ctx: Any, tangent: Tensor, _: None) -> Any:
-        return cls.apply(tangent, ctx.ranks)
+        return cls.apply(tangent, ctx.all_reduce)
 
     @classmethod
-    def vmap(cls, _: object, axes: tuple[int, None], batch: Tensor, ranks: "Ranks") -> Any:
-        return cls.apply(batch.movedim(axes[0], 0), ranks), 0
+    def vmap(cls, _: object, axes: tuple[int, None], batch: Tensor, all_reduce: AllReduce) -> Any:
+        return cls.apply(batch.movedim(axes[0], 0), all_reduce), 0
 
 
 class Sum(_Linear):
     @staticmethod
-    def forward(share: Tensor, ranks: "Ranks") -> Tensor:
+    def forward(share: Tensor, all_reduce: AllReduce) -> Tensor:
         total = share.clone(memory_format=torch.contiguous_format)
-        ranks.sum(total)
+        all_reduce(total)
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return Share.apply(upstream, ctx.ranks), None
+        return Share.apply(upstream, ctx.all_reduce), None
 
 
 class Share(_Linear):
     @staticmethod
-    def forward(value: Tensor, ranks: "Ranks") -> Tensor:
+    def forward(value: Tensor, all_reduce: AllReduce) -> Tensor:
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return Sum.apply(upstream, ctx.ranks), None
+        return Sum.apply(upstream, ctx.all_reduce), None

@@ -63,12 +63,14 @@ class Ranks:
     def whole(self, shard: Tensor) -> Tensor:
         """The logits of all ranks, for a formula."""
         after = self.vocab_size - self.vocab_start - self._classes
-        whole: Tensor = Sum.apply(torch.nn.functional.pad(shard, (self.vocab_start, after)), self)
+        whole: Tensor = Sum.apply(
+            torch.nn.functional.pad(shard, (self.vocab_start, after)), self.sum
+        )
         return whole
 
     def shared(self, hidden: Tensor) -> Tensor:
         """The hidden states, whose derivatives in a formula are summed over the ranks."""
-        shared: Tensor = Share.apply(hidden, self)
+        shared: Tensor = Share.apply(hidden, self.sum)
         return shared
 
     def _gathered(self, own: Tensor) -> Tensor:
