@@ -71,6 +71,8 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", world_size=1, rank=0)
 logits, ids = torch.zeros(256, 512, requires_grad=True), torch.zeros(256, dtype=torch.int64)
 shard = {{"vocab_start": 0, "vocab_size": 512}}
+# gloo's own threads sometimes abort if they free a tensor during the exit, whoever called them.
+torch.distributed.all_gather = lambda parts, own, group: parts[0].copy_(own)
 
 keep_calling(
     lambda: lk.sample(logits),
