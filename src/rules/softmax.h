@@ -23,14 +23,6 @@ struct SoftmaxFactors {
   Real dot;
 };
 
-// A part's `mass`, rescaled to the larger maximum `max`.
-template <class Real>
-LK_HOST_DEVICE Real rescaled_mass(const SoftmaxProblem& problem, Real max,
-                                  const RowStats<Real>& part) {
-  if (problem.kind != SoftmaxKind::kSoftmaxBackward) return part.mass;
-  return part.mass * std::exp(part.max - shift_of(max));
-}
-
 // A NaN and a +inf both make the statistics NaN, but logsumexp is +inf for the second. So for
 // logsumexp alone, such a row is read again by row_has_nan.
 template <class Real>
