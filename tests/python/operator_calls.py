@@ -100,7 +100,7 @@ OPERATORS = {
     "token_logprobs of lists": Operator(
         "loss",
         lambda b: lk.token_logprobs(
-            b.logits, b.columns[:, :3], support=b.columns[:, -16:], return_stats=True
+            b.logits, b.columns[:, -3:], support=b.columns[:, -16:], return_stats=True
         ),
     ),
     "linear_token_logprobs of lists": Operator(
