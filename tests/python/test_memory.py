@@ -6,6 +6,8 @@ import gc
 import re
 import resource
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -46,7 +48,12 @@ def process_bytes(field):
 def on_a_new_thread(function, *arguments):
     """A new thread has a new context, with no workspace left from earlier calls."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
+        task = Path(f"/proc/self/task/{pool.submit(threading.get_native_id).result()}")
+        result = pool.submit(function, *arguments).result()
+    # The context is freed after the join, which would lower the next call's peak.
+    while task.exists():
+        time.sleep(0.001)
+    return result
 
 
 def peak_and_kept_bytes(function, *arguments):
